@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from skyrl_agent.episode import Group
 from skyrl_agent.errors import RunError
+from skyrl_agent.tokens import TokenTree
 from skyrl_agent.trainer.policy import Policy
 from skyrl_agent.trainer.ranks import Ranks
 
@@ -59,8 +60,15 @@ class Trainer:
 
     async def step(self, groups: Sequence[Group]) -> None:
         """If cancelled, the step is abandoned or finished, and `version` says which."""
+        await self._step(Policy.step, groups)
+
+    async def imitate(self, trees: Sequence[TokenTree]) -> None:
+        """Likewise, a supervised step."""
+        await self._step(Policy.imitate, trees)
+
+    async def _step(self, take: Callable[..., object], *arguments: object) -> None:
         try:
-            await self.ranks.run(Policy.step, groups)
+            await self.ranks.run(take, *arguments)
         except Exception:
             self._is_broken = self._status.world_size > 1  # the others may wait in a collective for ever
             raise

@@ -1,6 +1,7 @@
 """The loss of one pack, and the figures that it reports."""
 
 from dataclasses import dataclass
+from typing import override
 
 import torch
 from torch import Tensor
@@ -73,3 +74,14 @@ class Objective:
         """How far the engine was from the trainer, on each token that both computed with the same weights."""
         terms = pack.terms[self._batch.is_current[pack.terms]]
         return (self.old_logprobs[terms] - self._batch.rollout_logprobs[terms]).abs()
+
+
+class Likelihood(Objective):
+    """Supervised training's loss: the negative log-probability of each token."""
+
+    @override
+    def loss(self, pack: Pack, logprobs: Tensor, totals: Totals) -> Tensor:
+        loss = -(logprobs * self._batch.weights[pack.terms].to(logprobs.device)).sum()
+        totals.loss += loss.item()
+        totals.terms += len(pack.terms)
+        return loss

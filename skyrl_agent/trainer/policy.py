@@ -15,6 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from skyrl_agent.episode import Group
 from skyrl_agent.models import shares_prefixes
+from skyrl_agent.tokens import TokenTree
 from skyrl_agent.trainer import collectives
 from skyrl_agent.trainer.batch import Branch
 from skyrl_agent.trainer.config import UpdateConfig
@@ -86,6 +87,12 @@ class Policy:
     def step(self, groups: Sequence[Group]) -> dict[str, float | None]:
         """Train on one batch, and return its metrics."""
         self.metrics = self.update().run(groups)
+        self.version, self.is_mid_step = self.version + 1, False
+        return self.metrics
+
+    def imitate(self, trees: Sequence[TokenTree]) -> dict[str, float | None]:
+        """Take a supervised step on the replies of `trees`."""
+        self.metrics = self.update().imitate(trees)
         self.version, self.is_mid_step = self.version + 1, False
         return self.metrics
 

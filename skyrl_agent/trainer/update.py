@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from skyrl_agent.episode import Group
-from skyrl_agent.trainer.batch import Branch, build_mini_batch, samples_of
+from skyrl_agent.tokens import TokenTree
+from skyrl_agent.trainer.batch import Branch, MiniBatch, Sample, build_mini_batch, samples_of
 from skyrl_agent.trainer.collectives import rank, summed, summed_numbers, world_size
 from skyrl_agent.trainer.config import UpdateConfig
-from skyrl_agent.trainer.objective import Objective, Totals
+from skyrl_agent.trainer.objective import Likelihood, Objective, Totals
 from skyrl_agent.trainer.packing import Pack, PassCost, computed_tokens, pack_flat, pack_for_ranks, share_out
 
 type Score = Callable[[Pack], Tensor]
@@ -50,17 +51,22 @@ class Update:
         for objective in objectives * self.config.update_epochs_per_batch:
             self.backward(objective, totals, may_abandon=not norms)
             norms.append(self.apply_gradient())
-        return self._metrics(groups, objectives, totals, norms)
+        return self._metrics([e.tree for group in groups for e in group.graded], objectives, totals, norms)
+
+    def imitate(self, trees: Sequence[TokenTree]) -> dict[str, float | None]:
+        """One supervised update, which raises the likelihood of the trees' replies."""
+        batch = build_mini_batch([Sample(tree, 1.0) for tree in trees], self.config.algorithm, self.version)
+        objective, totals = Likelihood(batch, self._packs(batch), self.config.algorithm), Totals()
+        self.backward(objective, totals)
+        metrics = self._metrics(trees, [objective], totals, [self.apply_gradient()])
+        return metrics | dict.fromkeys(("policy/clip_fraction", "policy/kl", "policy/logprob_gap"))
 
     def objective(self, groups: Sequence[Group], *, is_first: bool = True) -> Objective:
         algorithm = self.config.algorithm
         masks, limit = self.mask_overlong, self.max_reply_tokens
         samples = [s for g in groups for s in samples_of(g, algorithm, mask_overlong=masks, max_reply_tokens=limit)]
         batch = build_mini_batch(samples, algorithm, self.version)
-        if self.uses_trees:
-            packs = pack_for_ranks(batch.branches, self.config.token_budget, self.cost, world_size())
-        else:
-            packs = pack_flat(batch.branches)
+        packs = self._packs(batch)
         objective = Objective(batch, packs, algorithm)
         if self.score_reference:
             self._fill(objective.reference_logprobs, self.score_reference, packs)
@@ -75,6 +81,11 @@ class Update:
                 self._raise_if_abandoned()
             loss = self.score(_FILLER).sum() * 0 if pack is None else objective.loss(pack, self.score(pack), totals)
             (loss * world_size()).backward()  # FSDP averages over the ranks, and the terms' weights want a sum
+
+    def _packs(self, batch: MiniBatch) -> list[Pack]:
+        if self.uses_trees:
+            return pack_for_ranks(batch.branches, self.config.token_budget, self.cost, world_size())
+        return pack_flat(batch.branches)
 
     @torch.no_grad()
     def _fill(self, logprobs: Tensor, score: Score, packs: Sequence[Pack]) -> None:
@@ -104,14 +115,13 @@ class Update:
             raise InterruptedError
 
     def _metrics(
-        self, groups: Sequence[Group], objectives: list[Objective], totals: Totals, norms: list[float | None]
+        self, trees: Sequence[TokenTree], objectives: list[Objective], totals: Totals, norms: list[float | None]
     ) -> dict[str, float | None]:
         gaps = [o.logprob_gaps(pack) for o in objectives for pack in self._own(o.packs) if pack is not None]
         own_gaps = (sum(gap.sum().item() for gap in gaps), sum(map(len, gaps)))
         loss, terms, clipped, kl, gap, compared = summed_numbers([*astuple(totals), *own_gaps])
         applied = [norm for norm in norms if norm is not None]
         packs = [pack for objective in objectives for pack in objective.packs]
-        trees = [episode.tree for group in groups for episode in group.graded]
         return {
             "policy/loss": loss / len(norms) if norms else None,
             "policy/grad_norm": fmean(applied) if applied else None,
