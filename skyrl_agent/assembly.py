@@ -61,8 +61,11 @@ def export_checkpoint(config: Config, checkpoint: Checkpoint, folder: Path, uses
     export_tokenizer(config, folder, uses_tools)
 
 
-async def create_trainer(config: Config, site: Site, start: Checkpoint | None) -> Trainer:
-    return await Trainer.over(await site.machines.ranks(partial(_create_policy, config, start)))
+async def create_trainer(
+    config: Config, site: Site, start: Checkpoint | None, *, last_step: int | None = None
+) -> Trainer:
+    """A learning rate that decays needs `last_step`."""
+    return await Trainer.over(await site.machines.ranks(partial(_create_policy, config, start, last_step)))
 
 
 @asynccontextmanager
@@ -121,7 +124,7 @@ def _template(config: Config, tokenizer: Any) -> ChatTemplate:
     return ChatTemplate(tokenizer, stop_ids, config.generator.gateway.chat_template_kwargs)
 
 
-def _create_policy(config: Config, start: Checkpoint | None) -> Policy:
+def _create_policy(config: Config, start: Checkpoint | None, last_step: int | None = None) -> Policy:
     """Runs on each rank. The model waits in host memory, as its files have it, until the policy takes its share."""
     settings = config.trainer
     load = partial(load_model, settings.policy.model.path, "auto", torch.device("cpu"))
@@ -134,6 +137,7 @@ def _create_policy(config: Config, start: Checkpoint | None) -> Policy:
         max_reply_tokens=config.generator.sampling_params.max_generate_length,
         reference=load() if needs_copy else None,
         device=default_device(),
+        last_step=last_step,
     )
     if start:
         policy.load(start.path, start.step)

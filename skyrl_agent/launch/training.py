@@ -7,12 +7,15 @@ from pathlib import Path
 from skyrl_agent.config import Config, dump_config
 from skyrl_agent.config.environments import create_environment
 from skyrl_agent.config.loading import public_values
+from skyrl_agent.config.sections import TrainerConfig
 from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.launch.frame import Result, dataset_names, logging_to, running, with_template_defaults
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
+from skyrl_agent.rollout.curriculum import Curriculum
+from skyrl_agent.rollout.draws import Draws
 from skyrl_agent.rollout.schedule import Schedule
 from skyrl_agent.runs.checkpoints import Checkpoint, Identity
 from skyrl_agent.runs.fingerprints import check_tasks, list_tasks, model_digest, write_tasks
@@ -30,7 +33,7 @@ _SHAPE_EPISODES = (
 )
 _SHAPE_UPDATES = (
     *("trainer.algorithm", "trainer.policy.optimizer_config", "trainer.policy.model.lora"),
-    *("trainer.policy_mini_batch_size", "trainer.update_epochs_per_batch"),
+    *("trainer.policy_mini_batch_size", "trainer.update_epochs_per_batch", "trainer.curriculum", "trainer.critic"),
     *("generator.n_samples_per_prompt", "generator.apply_overlong_filtering"),
 )
 
@@ -46,6 +49,8 @@ async def train(config: Config, progress: Progress | None = None) -> Result:
         data = await preflight(config, environment, trains=True)
     tasks, held_out = data.train, data.held_out
     schedule = Schedule(tasks, settings.train_batch_size, settings.epochs, settings.seed, settings.max_steps)
+    curriculum = Curriculum(settings.curriculum, schedule, settings.fully_async.staleness)
+    draws = Draws(schedule, settings.algorithm.dynamic_sampling, curriculum if settings.curriculum.enabled else None)
     folder = RunFolder(config.run_path, settings, _identity(config, tasks, held_out))
     with folder.owned(), logging_to(folder.log_path, config), progress.watching():
         listed = list_tasks({"data.train_data": tasks, "data.val_data": held_out})
@@ -62,12 +67,12 @@ async def train(config: Config, progress: Progress | None = None) -> Result:
         from skyrl_agent.loop import Loop
 
         tokenizer = checked_tokenizer(config)
-        upcoming = _upcoming(config, schedule, held_out, start.step if start else 0)
+        upcoming = _upcoming(config, draws, held_out, start.step if start else 0)
         async with running(environment, upcoming), open_site(config, environment, trains=True) as site:
             progress.working("checking the tasks and the sandbox")
             await site.environment.prepare([*tasks, *held_out])
             progress.working("loading the model")
-            trainer = await create_trainer(config, site, start)
+            trainer = await create_trainer(config, site, start, last_step=schedule.last_step)
             progress.working("starting the engines")
             async with serving(config, site, tokenizer, trainer) as served:
                 assert served.sync
@@ -85,7 +90,7 @@ async def train(config: Config, progress: Progress | None = None) -> Result:
                     export_tokenizer(config, export, uses_tools(folder.path))
 
                 parts = (schedule, served.generator, served.sync, trainer, evaluator, folder)
-                await Loop(*parts, save_tokenizer, settings, progress).run()
+                await Loop(*parts, save_tokenizer, settings, progress, draws).run()
     return Result(folder.path, folder.metrics, str(folder.export_path(trainer.version)))
 
 
@@ -107,15 +112,19 @@ def _conditions(config: Config, schedule: Schedule, changed_tasks: frozenset[str
         {key: value for key, value in flattened(values) if is_under(key, keys)}
         for keys in (_SHAPE_EPISODES, _SHAPE_UPDATES)
     )
+    if config.trainer.curriculum.enabled:  # the bound decides which results a draw sees
+        update["trainer.fully_async.max_staleness_steps"] = staleness
+    plain = TrainerConfig.model_validate({"policy": {"model": {"path": config.trainer.policy.model.path}}})
+    defaults = dict(flattened(plain.model_dump(mode="json"), "trainer."))
     settings = {"train": train, "eval": score_settings(values), "update": update}
-    return Conditions(settings, schedule.last_step, staleness, changed_tasks)
+    return Conditions(settings, schedule.last_step, staleness, changed_tasks, defaults)
 
 
-def _upcoming(config: Config, schedule: Schedule, held_out: Sequence[Task], done: int) -> Iterator[Task]:
+def _upcoming(config: Config, draws: Draws, held_out: Sequence[Task], done: int) -> Iterator[Task]:
     """Each task that the run has yet to play, at least once."""
     if config.trainer.eval_before_train and not done:
         yield from held_out
-    yield from schedule.tasks_after(done)
+    yield from draws.tasks_after(done)
     if config.trainer.eval_interval > 0:
         yield from held_out
 

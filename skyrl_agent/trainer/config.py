@@ -1,8 +1,8 @@
 """The keys under `trainer` that shape an update."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from skyrl_agent.algorithms.config import AlgorithmConfig
 from skyrl_agent.schema import Section
@@ -70,6 +70,20 @@ class OptimizerConfig(Section):
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
     """The gradient is scaled down to this norm."""
+    num_warmup_steps: NonNegativeInt = 0
+    """The rate rises to `lr` over this many steps of the run. All the updates of a step share one rate."""
+    scheduler: Literal["constant_with_warmup", "constant", "linear", "cosine"] = "constant_with_warmup"
+    """After the warm-up the rate stays, or falls along a line or a cosine, towards 0 just after the run's last step."""
+
+    @model_validator(mode="after")
+    def _warm_up_is_used(self) -> Self:
+        if self.scheduler == "constant" and self.num_warmup_steps:
+            raise ValueError("scheduler=constant has no warm-up. Set it to constant_with_warmup.")
+        return self
+
+    @property
+    def decays(self) -> bool:
+        return self.scheduler in ("linear", "cosine")
 
 
 class PolicyConfig(Section):

@@ -20,6 +20,10 @@ class Totals:
     terms: int = 0
     clipped: int = 0
     kl: float = 0.0
+    entropy: float = 0.0
+
+    def add_entropy(self, entropies: Tensor) -> None:
+        self.entropy += entropies.sum().item()
 
 
 class Objective:

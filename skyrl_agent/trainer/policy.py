@@ -19,6 +19,8 @@ from skyrl_agent.tokens import TokenTree
 from skyrl_agent.trainer import collectives
 from skyrl_agent.trainer.batch import Branch
 from skyrl_agent.trainer.config import UpdateConfig
+from skyrl_agent.trainer.head import OnEntropy
+from skyrl_agent.trainer.learning_rate import learning_rate
 from skyrl_agent.trainer.lora import Adapters
 from skyrl_agent.trainer.packing import Pack, pack_flat
 from skyrl_agent.trainer.scoring import Scorer, pass_cost
@@ -47,6 +49,7 @@ class Policy:
         max_reply_tokens: int | None = None,
         reference: Any = None,
         device: torch.device | None = None,
+        last_step: int | None = None,
     ) -> None:
         self.model = model
         self.hf_config = model.config
@@ -64,6 +67,7 @@ class Policy:
         self._temperature = temperature
         self._mask_overlong = mask_overlong
         self._max_reply_tokens = max_reply_tokens
+        self._last_step = last_step
         self._abandoned = threading.Event()
         self._cost = pass_cost(model, self.device)
 
@@ -86,15 +90,11 @@ class Policy:
 
     def step(self, groups: Sequence[Group]) -> dict[str, float | None]:
         """Train on one batch, and return its metrics."""
-        self.metrics = self.update().run(groups)
-        self.version, self.is_mid_step = self.version + 1, False
-        return self.metrics
+        return self._finish_step(self.update().run(groups))
 
     def imitate(self, trees: Sequence[TokenTree]) -> dict[str, float | None]:
         """Take a supervised step on the replies of `trees`."""
-        self.metrics = self.update().imitate(trees)
-        self.version, self.is_mid_step = self.version + 1, False
-        return self.metrics
+        return self._finish_step(self.update().imitate(trees))
 
     def update(self) -> Update:
         return Update(
@@ -167,6 +167,14 @@ class Policy:
             # Not `save_pretrained`, which refuses some settings that published models have.
             self.model.generation_config.to_json_file(folder / "generation_config.json")
 
+    def _finish_step(self, metrics: dict[str, float | None]) -> dict[str, float | None]:
+        self.metrics = metrics | {"policy/lr": self._rate() if metrics["policy/updates"] else None}
+        self.version, self.is_mid_step = self.version + 1, False
+        return self.metrics
+
+    def _rate(self) -> float:
+        return learning_rate(self.config.policy.optimizer_config, self.version + 1, self._last_step)
+
     def _placed(self, model: Any, dtype: torch.dtype) -> Scorer:
         scorer = Scorer(model, self.device, uses_trees=self.uses_trees, bf16=self.bf16)
         if self._mesh:
@@ -175,8 +183,10 @@ class Policy:
             cast_parameters(scorer.to(self.device), dtype)
         return scorer
 
-    def _score(self, scorer: Scorer, pack: Pack, temperature: float | None = None) -> Tensor:
-        logprobs: Tensor = scorer(pack, temperature or self._temperature)
+    def _score(
+        self, scorer: Scorer, pack: Pack, temperature: float | None = None, on_entropy: OnEntropy = None
+    ) -> Tensor:
+        logprobs: Tensor = scorer(pack, temperature or self._temperature, on_entropy)
         if not torch.is_grad_enabled():
             reshard(scorer)
         return logprobs
@@ -193,6 +203,7 @@ class Policy:
         total = torch.nn.utils.clip_grad_norm_(self._trainable.values(), limit, foreach=True)
         norm = collectives.whole(total, self.device)
         if is_finite := bool(norm.isfinite()):
+            self._optimizer.param_groups[0]["lr"] = self._rate()
             self._optimizer.step()
         self._optimizer.zero_grad()
         return norm.item() if is_finite else None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from skyrl_agent.models import PLAIN_DECODERS
 from skyrl_agent.trainer.attention import head_width, mask_arguments, tree_mask, use_tree_attention
-from skyrl_agent.trainer.head import head_logprobs, select_logprobs
+from skyrl_agent.trainer.head import OnEntropy, head_logprobs, select_logprobs
 from skyrl_agent.trainer.packing import Pack, PassCost
 
 
@@ -23,13 +23,13 @@ class Scorer(nn.Module):
         if uses_trees:
             use_tree_attention(model)
 
-    def forward(self, pack: Pack, temperature: float) -> Tensor:
+    def forward(self, pack: Pack, temperature: float, on_entropy: OnEntropy = None) -> Tensor:
         device = self._device
         token_ids, targets = pack.token_ids.to(device)[None], pack.targets.to(device)
         rows, row_of_term = pack.rows.to(device).unique(return_inverse=True)
         with torch.autocast(device.type, torch.bfloat16, enabled=self._bf16):
             if self.model.config.model_type not in PLAIN_DECODERS:
-                return select_logprobs(self._own_logits(token_ids, rows), row_of_term, targets, temperature)
+                return select_logprobs(self._own_logits(token_ids, rows), row_of_term, targets, temperature, on_entropy)
             if pack.stem and not pack.stem.is_open:
                 self.model.base_model(
                     input_ids=pack.stem.token_ids.to(device)[None], use_cache=False, as_stem=pack.stem
@@ -42,7 +42,7 @@ class Scorer(nn.Module):
                 **mask_arguments(tree_mask(pack, device, self.model.config)),
             ).last_hidden_state
             weight = self.model.get_output_embeddings().weight
-            return head_logprobs(states[0, rows], weight, row_of_term, targets, temperature)
+            return head_logprobs(states[0, rows], weight, row_of_term, targets, temperature, on_entropy)
 
     def _own_logits(self, token_ids: Tensor, rows: Tensor) -> Any:
         """Only the model itself knows whether it scales or caps them."""

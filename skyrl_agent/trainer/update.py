@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from itertools import batched, groupby
 from statistics import fmean
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,10 +15,16 @@ from skyrl_agent.tokens import TokenTree
 from skyrl_agent.trainer.batch import Branch, MiniBatch, Sample, build_mini_batch, samples_of
 from skyrl_agent.trainer.collectives import rank, summed, summed_numbers, world_size
 from skyrl_agent.trainer.config import UpdateConfig
+from skyrl_agent.trainer.head import OnEntropy
 from skyrl_agent.trainer.objective import Likelihood, Objective, Totals
 from skyrl_agent.trainer.packing import Pack, PassCost, computed_tokens, pack_flat, pack_for_ranks, share_out
 
 type Score = Callable[[Pack], Tensor]
+
+
+class TrainedScore(Protocol):
+    def __call__(self, pack: Pack, *, on_entropy: OnEntropy = None) -> Tensor: ...
+
 
 # Every rank must make as many passes as the others. One that has run out of packs passes over this.
 (_FILLER,) = pack_flat([Branch([0, 0], [1], first_term=0)])
@@ -28,7 +35,7 @@ class Update:
     """Every rank builds the same packs from the same groups, so they agree on the work with no messages."""
 
     config: UpdateConfig
-    score: Score
+    score: TrainedScore
     score_reference: Score | None
     apply_gradient: Callable[[], float | None]
     """Returns the gradient's norm, or None if it was not finite and so was not applied."""
@@ -79,7 +86,10 @@ class Update:
         for pack in self._own(objective.packs):
             if may_abandon:
                 self._raise_if_abandoned()
-            loss = self.score(_FILLER).sum() * 0 if pack is None else objective.loss(pack, self.score(pack), totals)
+            if pack is None:
+                loss = self.score(_FILLER).sum() * 0
+            else:
+                loss = objective.loss(pack, self.score(pack, on_entropy=totals.add_entropy), totals)
             (loss * world_size()).backward()  # FSDP averages over the ranks, and the terms' weights want a sum
 
     def _packs(self, batch: MiniBatch) -> list[Pack]:
@@ -119,7 +129,7 @@ class Update:
     ) -> dict[str, float | None]:
         gaps = [o.logprob_gaps(pack) for o in objectives for pack in self._own(o.packs) if pack is not None]
         own_gaps = (sum(gap.sum().item() for gap in gaps), sum(map(len, gaps)))
-        loss, terms, clipped, kl, gap, compared = summed_numbers([*astuple(totals), *own_gaps])
+        loss, terms, clipped, kl, entropy, gap, compared = summed_numbers([*astuple(totals), *own_gaps])
         applied = [norm for norm in norms if norm is not None]
         packs = [pack for objective in objectives for pack in objective.packs]
         return {
@@ -127,6 +137,7 @@ class Update:
             "policy/grad_norm": fmean(applied) if applied else None,
             "policy/clip_fraction": clipped / terms if terms else None,
             "policy/kl": kl / terms if terms and self.score_reference else None,
+            "policy/entropy": entropy / terms if terms else None,
             "policy/logprob_gap": gap / compared if compared else None,
             "policy/updates": len(applied),
             "policy/nonfinite_updates": len(norms) - len(applied),

@@ -237,3 +237,14 @@ def test_mixed_precision_computes_in_bfloat16_and_keeps_float32_state(device, tm
     stored = FileSystemReader(tmp_path).read_metadata().state_dict_metadata
     assert {key.partition("/")[0] for key in stored} == {"weights", "step", "exp_avg", "exp_avg_sq"}
     assert {entry.properties.dtype for entry in stored.values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(("model_type", "logits_per_chunk"), [("llama", 2**26), ("llama", VOCABULARY), ("gemma2", 1)])
+def test_the_entropy_is_that_of_the_whole_distribution_at_each_trained_token(model_type, logits_per_chunk, monkeypatch):
+    monkeypatch.setattr(head, "_LOGITS_PER_CHUNK", logits_per_chunk)
+    model, replies = tiny_model(model_type), [[3, 4, 5], [3, 6]]
+    logits = torch.cat([model(torch.tensor([[1, 2, *reply[:-1]]])).logits[0, 1:] for reply in replies])
+    expected = torch.distributions.Categorical(logits=logits / 0.7).entropy().mean().item()
+    played = group(*(episode(reward, linear_tree([1, 2], reply)) for reward, reply in enumerate(replies)))
+    metrics = Policy(model, configured(), temperature=0.7).step([played, group(episode(1), episode(1))])
+    assert metrics["policy/entropy"] == pytest.approx(expected, abs=1e-5)
