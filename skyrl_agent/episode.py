@@ -1,6 +1,6 @@
 """The data that flows through the system: a task is played as an episode, judged by a verdict, trained in a group."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -104,6 +104,8 @@ class Episode:
     seconds: float = 0.0
     reported_usage: Usage | None = None
     """From an endpoint that keeps its tokens to itself, and so leaves the tree empty."""
+    tools: Sequence[Mapping[str, Any]] = ()
+    """Those that the last request offered."""
 
     @property
     def usage(self) -> Usage:

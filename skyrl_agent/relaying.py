@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from skyrl_agent.config import Config
 from skyrl_agent.gateway.relay import RelayGateway
-from skyrl_agent.gateway.upstream import Upstream
+from skyrl_agent.gateway.upstream import Answerer, Upstream
 from skyrl_agent.placement import Site
 from skyrl_agent.quiet import bypass_proxies
 from skyrl_agent.rollout.generator import Generator
@@ -23,7 +23,7 @@ async def checked_upstream(config: Config) -> AsyncIterator[Upstream]:
 
 
 @asynccontextmanager
-async def relaying(config: Config, site: Site, upstream: Upstream) -> AsyncIterator[Generator]:
+async def relaying(config: Config, site: Site, upstream: Answerer) -> AsyncIterator[Generator]:
     settings = config.generator
     listening = settings.gateway.model_copy(update={"host": site.gateway_host})
     async with RelayGateway(upstream, listening, settings.inference_engine.served_model_name) as gateway:

@@ -54,7 +54,9 @@ def evaluate(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="A hub name, an export, a checkpoint, or a name at --endpoint.")
     ] = None,
-    endpoint: Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible address.")] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="An OpenAI-compatible address, or: solutions.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the score as JSON.")] = False,
 ) -> None:
     """Score a model, a checkpoint or an endpoint on data.val_data. Run it again to resume."""

@@ -34,6 +34,8 @@ class DataConfig(Section):
     text environment, [files of rows](text-environments.md#rows)."""
     val_data: _Sources = Field(default_factory=list)
     """The same, for evaluation."""
+    min_reward: float | None = 1.0
+    """`sft` leaves out what was rewarded with less than this. Its `train_data` is [conversations](sft.md#data)."""
 
 
 def _allowance(entry: str) -> str:
@@ -104,6 +106,11 @@ class Config(Section):
     @property
     def run_path(self) -> Path:
         return self.run_dir or Path("runs", self.trainer.project_name or "", self.trainer.run_name)
+
+    def with_model(self, path: str) -> Self:
+        policy = self.trainer.policy
+        policy = policy.model_copy(update={"model": policy.model.model_copy(update={"path": path})})
+        return self.model_copy(update={"trainer": self.trainer.model_copy(update={"policy": policy})})
 
     def training_problems(self) -> list[str]:
         """What is fine for an evaluation, and wrong for training."""

@@ -7,6 +7,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from skyrl_agent.schema import Section, UserPath
 
+SOLUTIONS = "solutions"
+
 
 class GatewayConfig(Section):
     host: str = "127.0.0.1"
@@ -25,7 +27,7 @@ class GatewayConfig(Section):
 class EndpointConfig(Section):
     base_url: str | None = None
     """An OpenAI-compatible address, for `eval` to use in place of any engine. `trainer.policy.model.path` is then the
-    model's name there."""
+    model's name there. `solutions` plays each task's own solution instead."""
     key_variable: str = "OPENAI_API_KEY"
     """The environment variable that holds its key, if it needs one."""
     extra_body: dict[str, Any] = Field(default_factory=dict)
@@ -38,6 +40,8 @@ class EndpointConfig(Section):
     @field_validator("base_url")
     @classmethod
     def _is_an_address(cls, url: str | None) -> str | None:
+        if url == SOLUTIONS:
+            return url
         parts = urlsplit(url or "")
         if parts.username or parts.password or parts.query:
             raise ValueError("must not hold credentials or a query. Export the key in OPENAI_API_KEY.")

@@ -10,11 +10,11 @@ from skyrl_agent.gateway.messages import identity, normalized, with_stop_text, w
 from skyrl_agent.gateway.server import BaseGateway
 from skyrl_agent.gateway.session import BaseSession, Reply, SessionRules
 from skyrl_agent.gateway.template import Tools
-from skyrl_agent.gateway.upstream import Upstream, UpstreamOverflowError
+from skyrl_agent.gateway.upstream import Answerer, UpstreamOverflowError
 
 
 class RelaySession(BaseSession):
-    def __init__(self, upstream: Upstream, rules: SessionRules, *, keep_reasoning: bool) -> None:
+    def __init__(self, upstream: Answerer, rules: SessionRules, *, keep_reasoning: bool) -> None:
         super().__init__(rules)
         self._upstream = upstream
         self._keep_reasoning = keep_reasoning
@@ -52,7 +52,7 @@ class RelaySession(BaseSession):
             message["content"] = with_stop_text(message["content"], stop, was_cut=answer.was_cut)
         kept = {name: original[name] for name in ("reasoning", "reasoning_content") if original.get(name)}
         self._originals[_followed_by(keys[-1], identity(message))] = {"content": message["content"], **kept}
-        self.messages = [*messages, message]
+        self.messages, self.tools = [*messages, message], tuple(tools)
         so_far = self.reported_usage or Usage()
         self.reported_usage = Usage(
             so_far.calls + 1, so_far.prompt_tokens + answer.prompt_tokens, so_far.reply_tokens + answer.reply_tokens
@@ -72,7 +72,7 @@ def _followed_by(conversation: int, message: Hashable) -> int:
 
 
 class RelayGateway(BaseGateway[RelaySession]):
-    def __init__(self, upstream: Upstream, config: GatewayConfig, model: str = "policy") -> None:
+    def __init__(self, upstream: Answerer, config: GatewayConfig, model: str = "policy") -> None:
         super().__init__(config, model)
         self._upstream = upstream
 

@@ -57,6 +57,7 @@ class BaseSession(ABC):
     def __init__(self, rules: SessionRules) -> None:
         self.tree = TokenTree()
         self.messages: list[Message] = []
+        self.tools: Tools = ()
         self.limit: Limit | None = None
         """The limit that the latest call ran into."""
         self.failure: str | None = None
@@ -194,7 +195,7 @@ class Session(BaseSession):
             self._context_end = segment
         if self._keep_reasoning or "reasoning_content" not in message:
             conversation.remember(message, segment)
-        self.messages = [*conversation.messages, message]
+        self.messages, self.tools = [*conversation.messages, message], tuple(tools)
         return Reply(message, was_cut, len(prompt_ids), len(completion.token_ids))
 
     def _ids_through(self, segment: int) -> list[int]:

@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import aiohttp
 
@@ -41,6 +41,11 @@ class Answer:
     reply_tokens: int
     waited_seconds: float
     """Spent on attempts that it refused, which is not the agent's."""
+
+
+class Answerer(Protocol):
+    async def complete(self, body: Mapping[str, Any], sampling: SamplingConfig, *, is_bounded: bool = True) -> Answer:
+        """The reply to a chat request."""
 
 
 class Upstream:

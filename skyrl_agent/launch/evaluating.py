@@ -4,14 +4,17 @@ import hashlib
 import itertools
 import json
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from skyrl_agent.config import Config, dump_config, load_config
 from skyrl_agent.config.environments import create_environment
 from skyrl_agent.config.loading import public_values
+from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
+from skyrl_agent.gateway.config import SOLUTIONS
 from skyrl_agent.launch.frame import Result, dataset_names, logging_to, running, with_template_defaults
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
@@ -27,6 +30,9 @@ from skyrl_agent.runs.recovery import Conditions
 from skyrl_agent.scores.settings import score_settings
 from skyrl_agent.stalls import StallWatch
 
+if TYPE_CHECKING:
+    from skyrl_agent.gateway.upstream import Answerer
+
 _SUBJECT = "subject"
 
 
@@ -37,7 +43,9 @@ async def evaluate(config: Config, progress: Progress | None = None) -> Result:
     is_remote = bool(config.generator.endpoint.base_url)
     checkpoint = None if is_remote else find_checkpoint(Path(config.trainer.policy.model.path).expanduser())
     model = str(checkpoint.path) if checkpoint else config.trainer.policy.model.path
-    config = _with_model(config, model)
+    if plays_solutions := config.generator.endpoint.base_url == SOLUTIONS:
+        model = SOLUTIONS
+    config = config.with_model(model)
     settings = score_settings(public_values(config))
     subject = _digest(
         [model, _files(model), config.generator.endpoint.base_url, config.data.val_data, config.trainer.seed, settings]
@@ -58,7 +66,11 @@ async def evaluate(config: Config, progress: Progress | None = None) -> Result:
         if is_remote:
             from skyrl_agent.relaying import checked_upstream, relaying
 
-            upstream = await stack.enter_async_context(checked_upstream(config))
+            upstream = (
+                _solutions(config, tasks)
+                if plays_solutions
+                else await stack.enter_async_context(checked_upstream(config))
+            )
         else:
             from skyrl_agent.assembly import checked_tokenizer, serving
 
@@ -96,21 +108,21 @@ async def _loadable(config: Config, checkpoint: Checkpoint | None, progress: Pro
 
     run_dir = checkpoint.path.parent.parent
     stored = [path for path in (checkpoint.path / "config.yaml", run_dir / "config.yaml") if path.is_file()]
-    trained = _with_model(load_config(stored[0]) if stored else config, str(checkpoint.identity[MODEL_KEY]))
+    trained = (load_config(stored[0]) if stored else config).with_model(str(checkpoint.identity[MODEL_KEY]))
     export = (config.run_path / "engines" / "model").absolute()
     shutil.rmtree(export, ignore_errors=True)
     progress.working("reading the checkpoint")
     try:
         await written(export_checkpoint, trained, checkpoint, export, uses_tools(run_dir))
-        yield _with_model(config, str(export))
+        yield config.with_model(str(export))
     finally:
         shutil.rmtree(export, ignore_errors=True)
 
 
-def _with_model(config: Config, path: str) -> Config:
-    policy = config.trainer.policy
-    policy = policy.model_copy(update={"model": policy.model.model_copy(update={"path": path})})
-    return config.model_copy(update={"trainer": config.trainer.model_copy(update={"policy": policy})})
+def _solutions(config: Config, tasks: Sequence[Task]) -> "Answerer":
+    from skyrl_agent.integrations.harbor.solutions import Solutions
+
+    return Solutions(config, tasks)
 
 
 def _files(model: str) -> list[tuple[str, int, int]]:

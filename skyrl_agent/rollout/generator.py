@@ -106,13 +106,15 @@ class Generator:
         on_episode: Callable[[Episode], None] = lambda _: None,
         journal: Journal | None = None,
         turn: Turn | None = None,
+        top_up: Callable[[Group], Task | None] | None = None,
     ) -> list[Group]:
         """A group for each task. Raises RunError when most episodes fail. Leaves nothing running, however it ends.
 
         What `journal` holds is not played again. It gets only graded episodes, as a failure may not recur.
+        `top_up` sees each group as it ends, and may add a task. Groups are returned in the order that they began.
         """
         size = self.group_size(phase)
-        if tasks and all(task.id in self.set_aside.tasks for task in tasks):
+        if tasks and not top_up and all(task.id in self.set_aside.tasks for task in tasks):
             logger.warning("Every task of this batch has been set aside, so it plays nothing.")
         failures = self._failures.for_batch(len(tasks) * size)
 
@@ -134,13 +136,27 @@ class Generator:
                 failures.record(episode)
             return episode
 
+        running = asyncio.TaskGroup()
+        begun: list[tuple[Task, list[asyncio.Task[Episode]]]] = []
+
+        def begin(task: Task) -> None:
+            begun.append((task, [running.create_task(play_one(task, i)) for i in range(size)]))
+            if top_up:
+                running.create_task(follow(*begun[-1]))
+
+        async def follow(task: Task, episodes: list[asyncio.Task[Episode]]) -> None:
+            await asyncio.wait(episodes)
+            if top_up and (another := top_up(Group(task, [done.result() for done in episodes]))):
+                begin(another)
+
         try:
-            async with asyncio.TaskGroup() as running:
-                groups = [[running.create_task(play_one(task, i)) for i in range(size)] for task in tasks]
+            async with running:
+                for task in tasks:
+                    begin(task)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
         failures.end_batch()
-        played = [Group(task, [done.result() for done in group]) for task, group in zip(tasks, groups, strict=True)]
+        played = [Group(task, [done.result() for done in group]) for task, group in begun]
         self.set_aside.record(played)
         return played
 
@@ -197,7 +213,8 @@ class Generator:
         verdict = replace(_reconciled(verdict, session), times=times)
         if verdict.outcome is Outcome.FAILED:
             logger.info("an attempt at task %s failed: %s", task.name, verdict.error)
-        episode = Episode(episode_id, task, verdict, session.tree, session.messages, 1, seconds, session.reported_usage)
+        usage, tools = session.reported_usage, session.tools
+        episode = Episode(episode_id, task, verdict, session.tree, session.messages, 1, seconds, usage, tools)
         return episode, session.was_held and not session.messages and not session.failure
 
 

@@ -1,7 +1,7 @@
 """Episodes as parquet files."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
@@ -47,6 +47,8 @@ _SCHEMA = pa.schema(
         ("prompt_tokens", pa.int64()),
         ("reply_tokens", pa.int64()),
         ("times", pa.map_(pa.string(), pa.float64())),
+        ("filtered", pa.bool_()),
+        ("tools", pa.string()),
     ],
     metadata={"format_version": str(FORMAT_VERSION)},
 )
@@ -56,9 +58,14 @@ def episodes_path(run_dir: Path, step: int, phase: Phase) -> Path:
     return run_dir / "episodes" / f"step_{step:06d}_{phase}.parquet"
 
 
-def write_episodes(path: Path, groups: Sequence[Group], step: int, phase: Phase) -> None:
+def write_episodes(path: Path, groups: Sequence[Group], step: int, phase: Phase, filtered: Collection[str] = ()) -> None:
+    """`filtered` has the ids of the tasks whose groups were not trained on."""
     with atomic_path(path) as draft:
-        rows = [row_of(episode) | {"step": step, "phase": phase} for group in groups for episode in group.episodes]
+        rows = [
+            row_of(episode) | {"step": step, "phase": phase, "filtered": group.task.id in filtered}
+            for group in groups
+            for episode in group.episodes
+        ]
         pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), draft, compression="zstd")
 
 
@@ -89,8 +96,8 @@ def episode_of(row: Mapping[str, Any]) -> Episode:
     usage = None
     if row.get("calls") and not tree.segments:
         usage = Usage(row["calls"], row["prompt_tokens"], row["reply_tokens"])
-    messages = json.loads(row["messages"])
-    return Episode(row["episode_id"], task, verdict, tree, messages, row["attempts"], row["seconds"], usage)
+    messages, tools = json.loads(row["messages"]), tuple(json.loads(row.get("tools", "[]")))
+    return Episode(row["episode_id"], task, verdict, tree, messages, row["attempts"], row["seconds"], usage, tools)
 
 
 def row_of(episode: Episode) -> dict[str, Any]:
@@ -111,6 +118,7 @@ def row_of(episode: Episode) -> dict[str, Any]:
         "verifier_output": verdict.verifier_output,
         "tampering": verdict.tampering,
         "files": json.dumps(dict(verdict.files)),
+        "tools": json.dumps(list(episode.tools)),
         "times": list(verdict.times.items()),
         **asdict(episode.usage),
     }

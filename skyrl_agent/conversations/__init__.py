@@ -1,0 +1,1 @@
+"""Conversations to imitate: where they are read from, and how they become tokens."""
