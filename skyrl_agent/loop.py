@@ -19,6 +19,7 @@ from typing import Any
 from skyrl_agent.episode import Group
 from skyrl_agent.evaluation import Evaluator
 from skyrl_agent.pipeline import Pipeline
+from skyrl_agent.rollout.draws import Draws
 from skyrl_agent.rollout.generator import Generator
 from skyrl_agent.rollout.schedule import Schedule
 from skyrl_agent.runs.atomic import atomic_path, written
@@ -44,6 +45,8 @@ class Loop:
     save_tokenizer: Callable[[Path], object]
     config: RunConfig
     progress: Progress
+    draws: Draws | None = None
+    """Dynamic sampling and the curriculum. By default each step trains on its batch of the schedule."""
 
     async def run(self) -> None:
         await self.trainer.while_alive(self._run())
@@ -56,9 +59,11 @@ class Loop:
         self.progress.planned(start, self.schedule.last_step, training, len(evaluated) * self.evaluator.episode_count)
 
         self.generator.set_aside.tasks.update(self.folder.read_set_aside())
+        if self.draws and self.draws.curriculum:
+            self.draws.curriculum.restore(self.folder.read_curriculum())
         self.progress.working("sending the weights to the engines")
         await self.sync.start(start)
-        pipeline = Pipeline(self.schedule, self.generator, self.folder, self.config, self.progress)
+        pipeline = Pipeline(self.schedule, self.generator, self.folder, self.config, self.progress, draws=self.draws)
         async with pipeline.running():
             try:
                 await self._make_up_for(start)
@@ -114,6 +119,9 @@ class Loop:
         self.progress.working("updating the weights")
         started = time.monotonic()
         metrics = metrics | training_metrics(groups, self.trainer.version)
+        if self.draws:
+            metrics |= self.draws.metrics(step, groups)
+            groups = list(filter(self.draws.trains, groups))
         await self.sync.before_update()
         try:
             await self.trainer.step(groups)
@@ -128,7 +136,9 @@ class Loop:
         self.folder.record(step, {f"time/{kind}": time.monotonic() - started})
 
     def _checkpoint(self, wait_for: _Await) -> None:
-        self.folder.add_checkpoint(self.trainer.version, lambda draft: wait_for(self.trainer.save(draft)))
+        step, curriculum = self.trainer.version, self.draws.curriculum if self.draws else None
+        standings = curriculum.state(step) if curriculum else None
+        self.folder.add_checkpoint(step, lambda draft: wait_for(self.trainer.save(draft)), standings)
 
     def _export(self, wait_for: _Await) -> None:
         with atomic_path(self.folder.export_path(self.trainer.version)) as draft:

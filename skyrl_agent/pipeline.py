@@ -12,12 +12,14 @@ end first would gain nothing: with the pipeline full, those of batch N are exact
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import logging
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from skyrl_agent.episode import Episode, Group
+from skyrl_agent.episode import Episode, Group, Task
 from skyrl_agent.errors import RunError
+from skyrl_agent.rollout.draws import Draws
 from skyrl_agent.rollout.generator import Generator, Turn
 from skyrl_agent.rollout.schedule import Schedule
 from skyrl_agent.runs.atomic import written
@@ -25,10 +27,14 @@ from skyrl_agent.runs.config import RunConfig
 from skyrl_agent.runs.folder import RunFolder
 from skyrl_agent.runs.progress import Progress
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass
 class _Batch:
     turn: Turn
+    groups: int
+    """How many have begun."""
     playing: asyncio.Task[list[Group]] = field(init=False)
     ended: list[Episode] = field(default_factory=list)
     is_awaited: bool = False
@@ -43,6 +49,11 @@ class Pipeline:
     progress: Progress
     _batches: dict[int, _Batch] = field(default_factory=dict)
     _tasks: asyncio.TaskGroup = field(default_factory=asyncio.TaskGroup)
+    draws: Draws | None = None
+    """By default, the schedule as it is."""
+
+    def __post_init__(self) -> None:
+        self._draws = self.draws or Draws(self.schedule)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -69,10 +80,12 @@ class Pipeline:
             batch.playing.cancel()
 
     async def take(self, step: int) -> list[Group]:
-        """Wait for the step's batch, and store it."""
-        batch, generator = self._batches[step], self.generator
-        episodes = len(self.schedule.batch(step)) * generator.group_size("train")
-        self.progress.playing(step, "train", episodes, lambda: generator.in_flight)
+        """Wait for the step's batch, and store it. That is all that it played, whether it trains or not."""
+        batch, generator, draws = self._batches[step], self.generator, self._draws
+        planned, size = len(self.schedule.batch(step)), generator.group_size("train")
+        self.progress.playing(step, "train", planned * size, lambda: generator.in_flight)
+        if batch.groups != planned:
+            self.progress.resized((batch.groups - planned) * size)
         batch.is_awaited = True
         for episode in batch.ended:
             self.progress.played(episode)
@@ -80,25 +93,42 @@ class Pipeline:
         del self._batches[step]
         self._check_staleness(groups, step)
         self.progress.working("storing the episodes")
-        await written(self.folder.add_episodes, groups, step, "train")
+        filtered = {group.task.id for group in groups if not draws.trains(group)}
+        await written(self.folder.add_episodes, groups, step, "train", filtered)
         await written(self.folder.clear_journal, step, "train")
         self.folder.write_set_aside(generator.set_aside.tasks)
+        if draws.curriculum:
+            draws.curriculum.record(step, groups)
+        if draws.filters and (kept := len(groups) - len(filtered)) < draws.batch_size:
+            logger.warning(
+                "Step %d trains on %d of %d groups: it played the %d that it may, and the others had equal rewards.",
+                *(step, kept, draws.batch_size, len(groups)),
+            )
         return groups
 
     def _started(self, step: int) -> _Batch | None:
         if step not in self._batches and step <= self.schedule.last_step:
-            batch = self._batches[step] = _Batch(Turn(step))
-
-            def on_episode(episode: Episode) -> None:
-                (self.progress.played if batch.is_awaited else batch.ended.append)(episode)
-
-            batch.playing = self._tasks.create_task(self._play(step, batch.turn, on_episode))
+            candidates = self._draws.candidates(step)
+            batch = self._batches[step] = _Batch(Turn(step), min(len(candidates), self._draws.batch_size))
+            batch.playing = self._tasks.create_task(self._play(step, batch, candidates))
         return self._batches.get(step)
 
-    async def _play(self, step: int, turn: Turn, on_episode: Callable[[Episode], None]) -> list[Group]:
+    async def _play(self, step: int, batch: _Batch, candidates: list[Task]) -> list[Group]:
+        def on_episode(episode: Episode) -> None:
+            (self.progress.played if batch.is_awaited else batch.ended.append)(episode)
+
+        def top_up(ended: Group) -> Task | None:
+            if self._draws.trains(ended) or batch.groups == len(candidates):
+                return None
+            batch.groups += 1
+            if batch.is_awaited:
+                self.progress.resized(len(ended.episodes))
+            return candidates[batch.groups - 1]
+
         journal = await self.folder.journal(step, "train")
-        tasks, seed = self.schedule.batch(step), f"{self.config.seed}/{step}"
-        return await self.generator.play(tasks, "train", seed, on_episode, journal, turn)
+        tasks, seed = candidates[: batch.groups], f"{self.config.seed}/{step}"
+        more = top_up if self._draws.filters else None
+        return await self.generator.play(tasks, "train", seed, on_episode, journal, batch.turn, more)
 
     def _check_staleness(self, groups: list[Group], step: int) -> None:
         settings = self.config.fully_async

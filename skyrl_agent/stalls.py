@@ -52,6 +52,11 @@ class StallWatch(Progress):
         self._inner.playing(step, phase, episodes, in_flight)
 
     @override
+    def resized(self, episodes: int) -> None:
+        self._unfinished += episodes
+        self._inner.resized(episodes)
+
+    @override
     def played(self, episode: Episode) -> None:
         self._unfinished, self._since = self._unfinished - 1, time.monotonic()
         self._inner.played(episode)

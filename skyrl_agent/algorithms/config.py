@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
+from skyrl_agent.algorithms.dynamic_sampling import DynamicSamplingConfig
 from skyrl_agent.schema import Section
 
 type LossReduction = Literal["token_mean", "sequence_mean", "seq_mean_token_sum_norm"]
@@ -50,6 +51,7 @@ class AlgorithmConfig(Section):
     overlong_buffer_penalty_factor: NonNegativeFloat | None = None
     """The penalty grows linearly through that buffer, to this much at the limit. By default 1."""
     off_policy_correction: OffPolicyCorrection = OffPolicyCorrection()
+    dynamic_sampling: DynamicSamplingConfig = DynamicSamplingConfig()
 
     @model_validator(mode="after")
     def _corrects_once(self) -> Self:

@@ -27,6 +27,7 @@ class Display(Progress):
         self._phase: Phase = "train"
         self._step = self._last_step = self._batch_size = 0
         self._batch: list[float | None] = []
+        self._has_recorded = False
         self._remaining = {"train": 0, "eval": 0}
         # What an episode has cost so far. Training episodes carry their share of the updates.
         self._played = {"train": 0, "eval": 0}
@@ -49,7 +50,7 @@ class Display(Progress):
     @override
     def working(self, activity: str) -> None:
         self._activity = activity
-        if not self._console.is_terminal and not self._batch_size:
+        if not self._console.is_terminal and not self._batch_size and not self._has_recorded:
             self._print(self.status())
 
     @override
@@ -66,6 +67,11 @@ class Display(Progress):
         self._activity = None
 
     @override
+    def resized(self, episodes: int) -> None:
+        self._batch_size += episodes
+        self._remaining[self._phase] += episodes
+
+    @override
     def played(self, episode: Episode) -> None:
         self._batch.append(episode.reward)
         if not self._console.is_terminal and time.monotonic() - self._printed > _LOG_SECONDS:
@@ -74,9 +80,15 @@ class Display(Progress):
     @override
     def recorded(self, metrics: Metrics) -> None:
         self._close_batch()
+        self._has_recorded = True
         parts = [f"step {metrics['step']}/{self._last_step}"]
         if "reward/mean" in metrics:
             parts += [f"reward {figure(metrics['reward/mean'])}", f"took {duration(metrics.get('time/step') or 0)}"]
+        if "conversations" in metrics:
+            self._batch_size = 0
+            seconds, steps_left = metrics["time/step"] or 0, self._last_step - (metrics["step"] or 0)
+            parts += [f"loss {figure(metrics['policy/loss'])}", f"took {duration(seconds)}"]
+            parts += [f"about {duration(seconds * steps_left)} left"] if steps_left else []
         if "eval/pass_rate" in metrics:
             parts.append(f"held-out pass rate {figure(metrics['eval/pass_rate'])}")
         for kind in ("failed", "tampered"):

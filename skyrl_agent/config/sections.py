@@ -12,13 +12,19 @@ from pydantic import (
     model_validator,
 )
 
+from skyrl_agent.algorithms.config import AlgorithmConfig
 from skyrl_agent.config.openenv import OpenEnvConfig
 from skyrl_agent.config.skyrl_gym import TEXT_ENVIRONMENTS, GymConfig
 from skyrl_agent.config.verifiers import VerifiersConfig
+from skyrl_agent.inference.config import EngineConfig
 from skyrl_agent.rollout.config import GeneratorConfig
+from skyrl_agent.rollout.curriculum import CurriculumConfig
 from skyrl_agent.runs.config import RunConfig
 from skyrl_agent.schema import Section, UserPath
 from skyrl_agent.trainer.config import UpdateConfig
+
+_NO_ENDPOINT = "generator.endpoint.base_url: an endpoint can be evaluated, but not trained. Remove the key."
+_REINFORCEMENT_ONLY = ("policy_mini_batch_size", "update_epochs_per_batch", "fully_async")
 
 
 def _listed(value: Any) -> Any:
@@ -77,6 +83,8 @@ class EnvironmentConfig(Section):
 class TrainerConfig(UpdateConfig, RunConfig):
     """The keys under `trainer`."""
 
+    curriculum: CurriculumConfig = CurriculumConfig()
+
     @model_validator(mode="wrap")
     @classmethod
     def _stale_tokens_are_corrected_for(cls, values: Any, build: ModelWrapValidatorHandler[Self]) -> Self:
@@ -112,16 +120,30 @@ class Config(Section):
         policy = policy.model_copy(update={"model": policy.model.model_copy(update={"path": path})})
         return self.model_copy(update={"trainer": self.trainer.model_copy(update={"policy": policy})})
 
+    def for_imitation(self) -> Self:
+        """Without what only reinforcement learning uses, so that `sft` can share its recipe and loads none of that."""
+        trainer, generator = self.trainer, self.generator
+        kept = trainer.algorithm.model_dump(include={"max_seq_len", "loss_reduction"})
+        unused = {name: TrainerConfig.model_fields[name].default for name in _REINFORCEMENT_ONLY}
+        name = trainer.run_name if trainer.run_name.endswith("sft") else f"{trainer.run_name}-sft"
+        changes = unused | {"algorithm": AlgorithmConfig(**kept, use_kl_loss=False), "run_name": name}
+        untempered = generator.sampling_params.model_copy(update={"temperature": 1.0})
+        generator = generator.model_copy(update={"sampling_params": untempered})
+        if not self.data.val_data:  # nothing is played, so no engine or worker is needed
+            generator = generator.model_copy(update={"inference_engine": EngineConfig(), "num_rollout_workers": 0})
+        return self.model_copy(update={"trainer": trainer.model_copy(update=changes), "generator": generator})
+
+    def imitation_problems(self) -> list[str]:
+        problems = [] if self.data.train_data else ["data.train_data: is empty. Set it to a run, or to conversations."]
+        return problems + [_NO_ENDPOINT] * bool(self.generator.endpoint.base_url) + self.size_problems()
+
     def training_problems(self) -> list[str]:
         """What is fine for an evaluation, and wrong for training."""
         sampling = self.generator.sampling_params
         cut = "the trainer scores the whole distribution, so its gradient would not be that of what was sampled"
         rules = [
             (not self.data.train_data, "data.train_data: is empty. Set it to a folder of tasks."),
-            (
-                bool(self.generator.endpoint.base_url),
-                "generator.endpoint.base_url: an endpoint can be evaluated, but not trained. Remove the key.",
-            ),
+            (bool(self.generator.endpoint.base_url), _NO_ENDPOINT),
             (sampling.top_k > 0, f"generator.sampling_params.top_k: {cut}. Set it to -1."),
             (sampling.top_p < 1, f"generator.sampling_params.top_p: {cut}. Set it to 1."),
             (
@@ -131,6 +153,16 @@ class Config(Section):
             (
                 self.generator.n_samples_per_prompt < 2,
                 "generator.n_samples_per_prompt: GRPO compares the episodes of a group. Set it to 2 or more.",
+            ),
+            *(
+                (
+                    is_on and self.generator.n_samples_per_prompt < 2,
+                    f"{key}: a group of one always has equal rewards. Set generator.n_samples_per_prompt to 2 or more.",
+                )
+                for key, is_on in (
+                    ("trainer.algorithm.dynamic_sampling.type", bool(self.trainer.algorithm.dynamic_sampling.type)),
+                    ("trainer.curriculum.enabled", self.trainer.curriculum.enabled),
+                )
             ),
             (
                 self.trainer.algorithm.overlong_buffer > sampling.max_generate_length,

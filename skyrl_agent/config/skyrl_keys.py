@@ -50,14 +50,13 @@ _ALWAYS: dict[str, tuple[tuple[Any, ...], str]] = {
     ),
     "trainer.strategy": (("fsdp", "fsdp2"), "Megatron and DeepSpeed are not supported"),
     "trainer.fully_async.clear_kv_cache_on_weight_sync": ((True,), "a token must come from one version of the weights"),
-    "trainer.algorithm.dynamic_sampling.type": ((None,), "this release has no dynamic sampling"),
 }
 
 _UNSUPPORTED = {
     "trainer.critic": "this release has no critic",
     "generator.max_input_length": "trainer.algorithm.max_seq_len sets the context length",
     **dict.fromkeys(
-        (f"trainer.algorithm.{name}" for name in ("dynamic_sampling", "clip_ratio_c", "gamma", "lambd")),
+        (f"trainer.algorithm.{name}" for name in ("clip_ratio_c", "gamma", "lambd")),
         "this release has GRPO with the regular clipped loss only",
     ),
 }

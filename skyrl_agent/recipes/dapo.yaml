@@ -16,6 +16,7 @@ trainer:
     eps_clip_high: 0.28
     loss_reduction: token_mean
     use_kl_loss: false
+    dynamic_sampling: {type: filter, max_sample_batches: 30}
     overlong_buffer_len: 4096
     overlong_buffer_penalty_factor: 1.0
   placement: {policy_num_nodes: 2, policy_num_gpus_per_node: 8, colocate_all: true, allow_cpu: false}

@@ -58,7 +58,9 @@ def episodes_path(run_dir: Path, step: int, phase: Phase) -> Path:
     return run_dir / "episodes" / f"step_{step:06d}_{phase}.parquet"
 
 
-def write_episodes(path: Path, groups: Sequence[Group], step: int, phase: Phase, filtered: Collection[str] = ()) -> None:
+def write_episodes(
+    path: Path, groups: Sequence[Group], step: int, phase: Phase, filtered: Collection[str] = ()
+) -> None:
     """`filtered` has the ids of the tasks whose groups were not trained on."""
     with atomic_path(path) as draft:
         rows = [

@@ -6,7 +6,7 @@ import math
 import shutil
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,7 +26,10 @@ from skyrl_agent.runs.recovery import Conditions, recover
 MODEL_KEY = "trainer.policy.model.path"
 _MANIFEST = "run.json"
 _SET_ASIDE = "set_aside.json"
+_CURRICULUM = "curriculum.json"
 _RECORDS = ("config.yaml", "metrics.jsonl", "episodes")
+
+type _Standings = Mapping[str, Sequence[Sequence[int]]]
 
 
 def is_free(path: Path) -> bool:
@@ -54,7 +57,7 @@ class RunFolder:
         self.metrics: list[Metrics] = []
         self.dropped = Counter[int]()
         """For each step, the stored episodes that could not be used on resuming."""
-        self._start = 0
+        self._start: Checkpoint | None = None
         self._config = config
         self._identity = identity
         self._noting = threading.Lock()  # a checkpoint's thread and a running episode may both have a fact
@@ -142,7 +145,7 @@ class RunFolder:
             origin = str(start.path.resolve()) if start else None
             write_manifest(self.path / _MANIFEST, {"identity": self._identity, "started_from": origin})
         step = start.step if start else 0
-        self._start = step
+        self._start = start
         self.checkpoints.set_aside_after(step)
         self.dropped = recover(self.path, step, conditions or Conditions())
         write_text(self.path / "config.yaml", config_yaml)
@@ -166,15 +169,15 @@ class RunFolder:
     async def journal(self, step: int, phase: Phase) -> Journal:
         """A stored training batch is used as it is, failures and all, so that its step gives the same weights."""
         stored = episodes_path(self.path, step, phase)
-        is_usable = stored.exists() and (phase == "train" or step > self._start)
+        is_usable = stored.exists() and (phase == "train" or step > (self._start.step if self._start else 0))
         groups = await asyncio.to_thread(read_groups, stored) if is_usable else ()
         return Journal(journal_path(self.path, step, phase), groups, keeps_failures=phase == "train")
 
     def clear_journal(self, step: int, phase: Phase) -> None:
         shutil.rmtree(journal_path(self.path, step, phase), ignore_errors=True)
 
-    def add_episodes(self, groups: Sequence[Group], step: int, phase: Phase) -> None:
-        write_episodes(episodes_path(self.path, step, phase), groups, step, phase)
+    def add_episodes(self, groups: Sequence[Group], step: int, phase: Phase, filtered: Collection[str] = ()) -> None:
+        write_episodes(episodes_path(self.path, step, phase), groups, step, phase, filtered)
 
     def record(self, step: int, metrics: Metrics) -> None:
         """Add to the figures of `step`, which is the latest."""
@@ -195,12 +198,21 @@ class RunFolder:
         if tasks:
             write_manifest(self.path / _SET_ASIDE, {"tasks": tasks})
 
+    def read_curriculum(self) -> _Standings:
+        """That of the checkpoint that the run goes on from, if it was made with one."""
+        if self._start is None or not (self._start.path / _CURRICULUM).exists():
+            return {}
+        standings: _Standings = read_manifest(self._start.path / _CURRICULUM)["tasks"]
+        return standings
+
     def has(self, step: int, key: str) -> bool:
         return any(row["step"] == step and key in row for row in self.metrics)
 
-    def add_checkpoint(self, step: int, write: Callable[[Path], None]) -> None:
+    def add_checkpoint(self, step: int, write: Callable[[Path], None], curriculum: _Standings | None = None) -> None:
         def write_with_config(draft: Path) -> None:
             write(draft)
+            if curriculum is not None:
+                write_manifest(draft / _CURRICULUM, {"tasks": curriculum})
             shutil.copy(self.path / "config.yaml", draft)  # so that it can be evaluated wherever it is taken
 
         self.checkpoints.save(step, write_with_config)

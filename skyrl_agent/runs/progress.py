@@ -18,6 +18,9 @@ class Progress:
     def playing(self, step: int, phase: Phase, episodes: int, in_flight: Callable[[], int]) -> None:
         """A batch of episodes has begun."""
 
+    def resized(self, episodes: int) -> None:
+        """The batch, and so the run, has this many episodes more than was said. Below 0, it has fewer."""
+
     def played(self, episode: Episode) -> None:
         """One of them has ended."""
 

@@ -33,6 +33,12 @@ class Conditions:
     last_step: int = 0
     max_staleness: int = 0
     changed_tasks: frozenset[str] = frozenset()
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """By key. A run that was stored before a key existed had it at this value."""
+
+    def matches(self, kind: str, stored: dict[str, Any]) -> bool:
+        settings = self.settings[kind]
+        return bool({key: value for key, value in self.defaults.items() if key in settings} | stored == settings)
 
 
 def recover(run_dir: Path, start: int, now: Conditions) -> Counter[int]:
@@ -43,7 +49,7 @@ def recover(run_dir: Path, start: int, now: Conditions) -> Counter[int]:
         before = read_manifest(record)
     # After a fall back to an older checkpoint, the steps in between may have had yet other settings.
     stored = before.get("settings", {}) if start >= before.get("since", 0) else {}
-    same = {kind for kind, settings in now.settings.items() if kind in stored and stored[kind] == settings}
+    same = {kind for kind in now.settings if kind in stored and now.matches(kind, stored[kind])}
 
     newest = start
     if is_unchanged := {"train", "update"} <= same:

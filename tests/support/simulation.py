@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
+from skyrl_agent.algorithms.dynamic_sampling import DynamicSamplingConfig
 from skyrl_agent.episode import Task, Verdict
 from skyrl_agent.evaluation import Evaluator
 from skyrl_agent.gateway.server import Gateway
@@ -14,6 +15,8 @@ from skyrl_agent.gateway.template import ChatTemplate
 from skyrl_agent.inference.engine import Completion
 from skyrl_agent.loop import Loop
 from skyrl_agent.rollout.config import GeneratorConfig
+from skyrl_agent.rollout.curriculum import Curriculum, CurriculumConfig
+from skyrl_agent.rollout.draws import Draws
 from skyrl_agent.rollout.generator import Generator
 from skyrl_agent.rollout.schedule import Schedule
 from skyrl_agent.runs.config import RunConfig
@@ -38,13 +41,19 @@ class Simulation:
     can_save = True
 
     @asynccontextmanager
-    async def loop(self, run_dir, *, tasks, trainer, generator, held_out=0, progress=None):
+    async def loop(
+        self, run_dir, *, tasks, trainer, generator, held_out=0, progress=None, sampling=None, curriculum=None
+    ):
         config, settings = RunConfig(**trainer), GeneratorConfig(**generator)
         train, val = (
             [Task(f"{kind}-{i}", f"{kind}-{i}", "") for i in range(n)]
             for kind, n in (("train", tasks), ("val", held_out))
         )
         schedule = Schedule(train, config.train_batch_size, config.epochs, config.seed, config.max_steps)
+        draws = None
+        if sampling or curriculum:
+            resting = curriculum and Curriculum(CurriculumConfig(**curriculum), schedule, config.fully_async.staleness)
+            draws = Draws(schedule, DynamicSamplingConfig(**sampling or {}), resting)
         folder, progress, tokenizer = RunFolder(run_dir, config, {}), progress or Progress(), tiny_tokenizer()
         self.metrics, self._tokenizer = {"policy/updates": 1}, tokenizer
         async with (
@@ -54,10 +63,12 @@ class Simulation:
             Gateway(self, ChatTemplate(tokenizer, [tokenizer.eos_token_id]), settings.gateway) as gateway,
         ):
             with folder.owned():
-                folder.begin("", None)
+                start = folder.starting_point()
+                self.version = start.step if start else 0
+                folder.begin("", start)
                 playing = Generator(self, gateway, settings, max_seq_len=999)
                 evaluator = Evaluator(val, playing, folder, config, progress)
-                yield Loop(schedule, playing, self, self, evaluator, folder, lambda _: None, config, progress)
+                yield Loop(schedule, playing, self, self, evaluator, folder, lambda _: None, config, progress, draws)
 
     async def play(self, task, endpoint):
         async def ask(seconds=0.0, **options):
