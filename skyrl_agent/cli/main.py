@@ -46,6 +46,17 @@ def train(recipe: Recipe, overrides: Overrides = None, dry_run: DryRun = False) 
     return run_training(config, [recipe, *(overrides or ())])
 
 
+@app.command()
+def sft(recipe: Recipe, overrides: Overrides = None, dry_run: DryRun = False) -> None:
+    """Train a model to imitate episodes or conversations, or resume the run in run_dir."""
+    config = _checked(recipe, overrides, lambda config: config.for_imitation().imitation_problems())
+    if dry_run:
+        return _print_config(config.for_imitation())
+    from skyrl_agent.cli.running import run_imitation
+
+    return run_imitation(config)
+
+
 @app.command("eval")
 def evaluate(
     recipe: Recipe,

@@ -26,8 +26,24 @@ type _Command = Callable[[Config, Progress], Coroutine[Any, Any, launch.Result]]
 
 
 def run_training(config: Config, arguments: list[str]) -> None:
+    result, lines = _train(launch.train, config)
+    print(printable("\n".join(lines + _next_steps(config, arguments, result))))
+
+
+def run_imitation(config: Config) -> None:
+    result, lines = _train(launch.sft, config)
+    model = shlex.quote(
+        f"trainer.policy.model.path={result.run_dir if not config.trainer.export_path else result.model}"
+    )
+    if not config.trainer.policy.model.lora.exports_adapter:
+        lines += ["", "Next, reinforcement learning from it:", f"    {shlex.quote(_program())} train RECIPE {model}"]
+    print(printable("\n".join(lines)))
+
+
+def _train(command: _Command, config: Config) -> tuple[launch.Result, list[str]]:
+    """The result, and the lines that report it."""
     started = time.monotonic()
-    result = _run(launch.train, config, after_interrupt="The same command resumes it.")
+    result = _run(command, config, after_interrupt="The same command resumes it.")
     if result.was_finished:
         lines = [f"The run in {result.run_dir} has already finished. For a new one, set run_dir."]
     else:
@@ -37,7 +53,7 @@ def run_training(config: Config, arguments: list[str]) -> None:
         for row in evaluations[:1] + evaluations[1:][-1:]:
             lines.append(f"  {'after step ' + str(row['step']) if row['step'] else 'before':14} {_score(row)}")
     lines += [f"Model:    {Path(result.model).absolute()}", f"Run:      {result.run_dir.absolute()}"]
-    print(printable("\n".join(lines + _next_steps(config, arguments, result))))
+    return result, lines
 
 
 def run_evaluation(config: Config, *, as_json: bool = False) -> None:

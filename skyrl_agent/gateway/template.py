@@ -65,6 +65,28 @@ class ChatTemplate:
         # A reply that was cut short never sampled its end of turn, so the template's one stays.
         return ids[1:] if last_id in self.stop_ids and ids[:1] == [last_id] else ids
 
+    def reply(self, message: Message, tools: Tools) -> list[int]:
+        """The ids that the model would have to sample to give `message`, with its end of turn."""
+        question: Message = {"role": "user", "content": "."}
+        prompt = self._render([question], tools)
+        is_thinking = prompt.rstrip().endswith("<think>")
+        said = message | parse_reply(message["content"], starts_in_reasoning=False, has_tools=False)
+        reasoning = said.pop("reasoning_content", "")
+        # Templates differ in which turns keep their reasoning, so it is put in here.
+        if is_thinking or (reasoning and not prompt.rstrip().endswith("</think>")):
+            opening = (
+                "<think>\n" * (not is_thinking) + _marked(reasoning.strip("\n"), self._special_text) + "\n</think>\n\n"
+            )
+        else:
+            bare = self._render([question, {"role": "assistant", "content": _REPLY_MARK}], tools)
+            opening = bare.partition(_REPLY_MARK)[0].removeprefix(prompt) if bare.startswith(prompt) else ""
+        text = self._render([question, said | {"content": _REPLY_MARK + said["content"]}, question], tools)
+        text = text.partition(_REPLY_MARK)[2]
+        if not (end_of_turn := self._stop_text.search(text)):
+            raise ValueError("the model's chat template does not end a reply with a token that the model stops at")
+        text = text[: end_of_turn.end()]
+        return self._encode(opening + (text if said["content"] else text.lstrip("\n")))
+
     def decode(self, token_ids: Sequence[int]) -> str:
         text: str = self._tokenizer.backend_tokenizer.decode(list(token_ids), skip_special_tokens=False)
         return text

@@ -1,6 +1,7 @@
 """What surrounds a run of any kind: its log, its environment's lifetime, and its result."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
@@ -10,10 +11,14 @@ from typing import Any, override
 
 from skyrl_agent.config import Config
 from skyrl_agent.episode import Task
+from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.export_template import trained_with
 from skyrl_agent.redaction import RedactingFormatter
 from skyrl_agent.rollout.environment import Environment, HasLifecycle
+from skyrl_agent.runs.checkpoints import saved_steps, step_folder
+from skyrl_agent.runs.folder import MODEL_KEY
 from skyrl_agent.runs.metrics import Metrics
+from skyrl_agent.schema import expanded
 from skyrl_agent.scores.score import Settings
 from skyrl_agent.scores.settings import REASONING, flattened
 
@@ -28,6 +33,18 @@ class Result:
     """The export that training ended with, or the model that was evaluated."""
     was_finished: bool = False
     """The run had ended before, so nothing was done."""
+
+
+def from_last_export(config: Config) -> Config:
+    """A run folder given as the model stands for the last model that the run exported."""
+    run_dir = expanded(config.trainer.policy.model.path)
+    if not os.path.isfile(run_dir / "run.json"):  # noqa: PTH113  (a hub name may be no path at all)
+        return config
+    if not (steps := saved_steps(run_dir / "exports")):
+        raise UserError(
+            f"{MODEL_KEY}: the run in {run_dir} has no export in it. Finish it, or give an export's folder."
+        )
+    return config.with_model(str(step_folder(run_dir / "exports", steps[-1])))
 
 
 def running(environment: Environment, upcoming: Iterable[Task]) -> AbstractAsyncContextManager[None]:

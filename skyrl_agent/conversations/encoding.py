@@ -1,0 +1,54 @@
+"""Turns a conversation into tokens by replaying it through the gateway's own session.
+
+So each reply is learnt in exactly the context that the model will meet when it plays.
+"""
+
+from dataclasses import dataclass, field
+
+from skyrl_agent.conversations.conversation import Conversation
+from skyrl_agent.errors import UserError
+from skyrl_agent.gateway.messages import InvalidRequestError
+from skyrl_agent.gateway.session import ContextOverflowError, Session, SessionClosedError, SessionRules
+from skyrl_agent.gateway.template import ChatTemplate
+from skyrl_agent.inference.config import SamplingConfig
+from skyrl_agent.inference.engine import Completion, Request
+from skyrl_agent.tokens import TokenTree
+
+
+@dataclass
+class _Dictation:
+    """An engine that answers with what it is told."""
+
+    token_ids: list[int] = field(default_factory=list)
+
+    async def generate(self, request: Request) -> Completion:
+        count = len(self.token_ids)
+        if count > request.max_tokens:
+            raise ContextOverflowError
+        return Completion(self.token_ids, [0.0] * count, [0] * count, "stop")
+
+    async def aclose(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Encoder:
+    template: ChatTemplate
+    max_seq_len: int
+    keep_reasoning: bool = True
+
+    async def tree(self, conversation: Conversation) -> TokenTree:
+        """It ends with the last reply that fits the context whole, and is empty if none does."""
+        messages, tools, imitated = conversation.unpacked()
+        engine = _Dictation()
+        sampling = SamplingConfig(max_generate_length=self.max_seq_len)
+        rules = SessionRules(sampling, self.max_seq_len, len(imitated), len(imitated))
+        session = Session(engine, self.template, rules, episode_id="", seed=0, keep_reasoning=self.keep_reasoning)
+        for index in imitated:
+            try:
+                engine.token_ids = self.template.reply(messages[index], tools)
+                await session.reply(messages[:index], tools)
+            except (InvalidRequestError, ValueError) as error:
+                raise UserError(f"{conversation.name}: {error}. Mend or remove it.") from None
+            except (ContextOverflowError, SessionClosedError):
+                break
+        return session.tree
