@@ -1,5 +1,6 @@
 """The real model learns. `pytest --long -s tests/test_learning.py` prints the figures of docs/results.md."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,7 +10,8 @@ from statistics import fmean
 import pytest
 from transformers import AutoModelForCausalLM
 
-from tests.support.command import PROGRAM, metrics_of, run
+from skyrl_agent.runs.episodes import episodes_path, read_episodes
+from tests.support.command import PROGRAM, REPOSITORY, metrics_of, run
 from tests.support.models import REAL_MODEL
 
 
@@ -72,3 +74,19 @@ def test_the_held_out_pass_rate_rises_by_a_fifth(tmp_path, recipe, seeds):
         gains.append(gain(evaluations))
     assert min(gains) > 0
     assert fmean(gains) >= 0.2
+
+
+@pytest.mark.long
+@pytest.mark.timeout(7200)
+def test_solutions_teach_terminus_form_and_grpo_then_beats_the_supervised_model(tmp_path):
+    from harbor.agents.terminus_2.terminus_json_plain_parser import TerminusJSONPlainParser
+
+    def valid_share(step):
+        episodes = read_episodes(episodes_path(tmp_path / "runs/terminus-sft", step, "eval"))
+        return fmean(not TerminusJSONPlainParser().parse_response(e.messages[-1]["content"]).error for e in episodes)
+
+    subprocess.run([REPOSITORY / "scripts/run_pipeline.sh"], cwd=tmp_path, check=True)
+    print("  valid replies:", shares := [valid_share(0), valid_share(8)])
+    assert shares[0] < 0.5 and shares[1] > 0.85
+    compared = json.loads(run("compare", "runs/terminus-sft", "runs/terminus", "--json", cwd=tmp_path).stdout)
+    assert compared["pass_rate"]["difference"]["low"] > 0

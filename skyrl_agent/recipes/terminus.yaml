@@ -6,18 +6,18 @@ data:
 trainer:
   policy:
     model: {path: ./runs/terminus-sft}
-    optimizer_config: {lr: 2.0e-5}
+    optimizer_config: {lr: 3.0e-5}
   algorithm: {max_seq_len: 2048, use_kl_loss: false}
   train_batch_size: 6
-  epochs: 2
+  epochs: 3
   eval_before_train: false
-  eval_interval: 8
+  eval_interval: 12
   max_ckpts_to_keep: 1
   gradient_checkpointing: false
 
 generator:
   n_samples_per_prompt: 8
-  eval_n_samples_per_prompt: 8
+  eval_n_samples_per_prompt: 6
   max_turns: 1
   max_calls: 1
   sampling_params: {temperature: 1.0, max_generate_length: 80}
