@@ -45,7 +45,7 @@ def export_tokenizer(config: Config, folder: Path, uses_tools: bool) -> None:
     """With a chat template that gives the model the context that the gateway gave it."""
     settings = config.generator.gateway
     tokenizer = load_tokenizer(config.trainer.policy.model.path, settings.chat_template)
-    tools_as_text = uses_tools and not _template(config, tokenizer).has_own_tool_calls
+    tools_as_text = uses_tools and not chat_template(config, tokenizer).has_own_tool_calls
     tokenizer.chat_template = template_as_trained(
         tokenizer, settings.chat_template_kwargs, keep_reasoning=settings.keep_reasoning, tools_as_text=tools_as_text
     )
@@ -72,7 +72,7 @@ async def create_trainer(
 async def serving(config: Config, site: Site, tokenizer: Any, trainer: Trainer | None) -> AsyncIterator[Serving]:
     """Running engines and a gateway, and the generator that plays against them."""
     settings = config.generator
-    template = _template(config, tokenizer)
+    template = chat_template(config, tokenizer)
     is_embedded = settings.inference_engine.backend == "embedded"
     engines = _embedded(config, template, trainer) if is_embedded else _vllm(config, site, template, trainer)
     async with AsyncExitStack() as stack:
@@ -119,7 +119,7 @@ async def _vllm(
         yield engines
 
 
-def _template(config: Config, tokenizer: Any) -> ChatTemplate:
+def chat_template(config: Config, tokenizer: Any) -> ChatTemplate:
     stop_ids = load_stop_ids(config.trainer.policy.model.path, tokenizer)
     return ChatTemplate(tokenizer, stop_ids, config.generator.gateway.chat_template_kwargs)
 
@@ -129,6 +129,11 @@ def _create_policy(config: Config, start: Checkpoint | None, last_step: int | No
     settings = config.trainer
     load = partial(load_model, settings.policy.model.path, "auto", torch.device("cpu"))
     needs_copy = settings.algorithm.needs_reference and not settings.policy.model.lora.rank
+
+    def companion(role: str) -> Any:
+        path = getattr(settings, role).model.path
+        return path and load_model(path, "auto", torch.device("cpu"), f"trainer.{role}.model.path")
+
     policy = Policy(
         load(),
         settings,
@@ -138,6 +143,9 @@ def _create_policy(config: Config, start: Checkpoint | None, last_step: int | No
         reference=load() if needs_copy else None,
         device=default_device(),
         last_step=last_step,
+        batch_size=settings.train_batch_size,
+        critic=companion("critic"),
+        teacher=companion("teacher"),
     )
     if start:
         policy.load(start.path, start.step)

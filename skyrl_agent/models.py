@@ -17,6 +17,8 @@ PLAIN_DECODERS = frozenset(
 """Architectures that mix tokens only by softmax attention, take positions from `position_ids`, and whose logits are
 `lm_head(hidden)`. Tests hold each one to flat sequences. Any other may have a recurrence, ALiBi or scaled logits."""
 
+_POLICY = "trainer.policy.model.path"
+
 
 def shares_prefixes(config: Any, max_seq_len: int) -> bool:
     """Whether attending to its ancestors in a tree gives each token what its own flat sequence would."""
@@ -33,18 +35,28 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def load_model(path: str, dtype: torch.dtype | str, device: torch.device) -> PreTrainedModel:
+def load_model(path: str, dtype: torch.dtype | str, device: torch.device, key: str = _POLICY) -> PreTrainedModel:
     """A causal language model with its dropout off, so that the engine and the trainer compute one function."""
-    with _explained(path):
+    with _explained(path, key):
         model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(_expanded(path), dtype=dtype)
     model.eval()
     torch.nn.Module.to(model, device)
     return model
 
 
+def load_sizes(path: str, key: str = _POLICY) -> Any:
+    with _explained(path, key):
+        return AutoConfig.from_pretrained(_expanded(path)).get_text_config()
+
+
+def load_vocabulary(path: str, key: str = _POLICY) -> Any:
+    """A tokenizer that needs no chat template."""
+    with _explained(path, key):
+        return AutoTokenizer.from_pretrained(_expanded(path))
+
+
 def load_tokenizer(path: str, chat_template: Path | None = None) -> Any:
-    with _explained(path):
-        tokenizer: Any = AutoTokenizer.from_pretrained(_expanded(path))
+    tokenizer = load_vocabulary(path)
     if chat_template:
         try:
             tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
@@ -71,14 +83,13 @@ def load_stop_ids(path: str, tokenizer: Any) -> frozenset[int]:
     return frozenset(token for token in ids if token is not None)
 
 
-def check_context(path: str, max_seq_len: int) -> None:
+def check_context(path: str, max_seq_len: int, key: str = _POLICY) -> None:
     if (Path(_expanded(path)) / "adapter_config.json").is_file():
         raise UserError(
-            f"trainer.policy.model.path: {path} holds only a LoRA adapter. "
+            f"{key}: {path} holds only a LoRA adapter. "
             "Merge it into its model with peft, or train with trainer.policy.model.lora.export=merged."
         )
-    with _explained(path):
-        config = AutoConfig.from_pretrained(_expanded(path)).get_text_config()
+    config = load_sizes(path, key)
     limit = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
     if limit and rope.get("rope_type") in ("yarn", "dynamic", "linear"):
@@ -95,14 +106,14 @@ def _expanded(path: str) -> str:
 
 
 @contextmanager
-def _explained(path: str) -> Iterator[None]:
+def _explained(path: str, key: str) -> Iterator[None]:
     if path.startswith(("/", ".", "~")) and not Path(path).expanduser().is_dir():
-        raise UserError(f"trainer.policy.model.path: there is no folder {path}. Give a model folder or a hub name.")
+        raise UserError(f"{key}: there is no folder {path}. Give a model folder or a hub name.")
     try:
         yield
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"trainer.policy.model.path: cannot load {path}: {cause}\n"
+            f"{key}: cannot load {path}: {cause}\n"
             "Give a folder or a Hugging Face name that transformers loads; a gated model needs HF_TOKEN."
         ) from error

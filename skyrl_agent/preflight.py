@@ -4,13 +4,14 @@ import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from skyrl_agent.algorithms.trials import function_problems
 from skyrl_agent.cluster.local import LocalMachine, visible_gpus
 from skyrl_agent.config import Config
 from skyrl_agent.episode import Task
@@ -33,18 +34,31 @@ class Data:
     held_out: Sequence[Task]
 
 
-async def preflight(config: Config, environment: Environment, *, trains: bool) -> Data:
+async def preflight(
+    config: Config,
+    environment: Environment,
+    *,
+    trains: bool,
+    load_conversations: Callable[[Config], Sequence[Task]] | None = None,
+) -> Data:
     """Starts nothing and writes nothing. Raises one UserError with a line for each problem."""
-    problems = config.training_problems() + config.size_problems() if trains else config.evaluation_problems()
+    if load_conversations:
+        problems = config.imitation_problems()
+    else:
+        problems = config.training_problems() + config.size_problems() if trains else config.evaluation_problems()
     train: Sequence[Task] = []
     held_out: Sequence[Task] = []
     with _noted(problems):
-        train = load_tasks(environment, config, "train_data") if trains else []
+        if trains:
+            train = load_conversations(config) if load_conversations else load_tasks(environment, config, "train_data")
     with _noted(problems):
         held_out = load_tasks(environment, config, "val_data")
     with _noted(problems):
-        await environment.prepare([])
+        if config.data.val_data or not load_conversations:
+            await environment.prepare([])
     problems += model_problems(config) + await placement_problems(config, trains=trains) + folder_problems(config)
+    if trains and not load_conversations:
+        problems += await algorithm_problems(config, train[0] if train else None)
     if problems:
         raise UserError("\n".join(problems) if len(problems) == 1 else _listed(problems))
     if shared := shared_tasks(train, held_out):
@@ -104,6 +118,17 @@ def model_problems(config: Config) -> list[str]:
         problems.append(f"trainer.policy.model.path: there is no folder {path}. Give a model folder or a hub name.")
     if template and not template.is_file():
         problems.append(f"generator.gateway.chat_template: cannot use {template}: there is none. Give a Jinja file.")
+    return problems
+
+
+async def algorithm_problems(config: Config, task: Task | None) -> list[str]:
+    """A user's function that does not work, and a critic or a teacher that cannot read the policy's tokens."""
+    settings = config.trainer
+    problems = function_problems(settings.algorithm, task, config.generator.n_samples_per_prompt)
+    if (settings.critic.model.path or settings.teacher.is_set) and not model_problems(config):
+        from skyrl_agent.trainer.companions import companion_problems
+
+        problems += await companion_problems(settings)
     return problems
 
 

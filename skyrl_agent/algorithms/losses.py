@@ -20,6 +20,35 @@ def clipped_policy_loss(
     return torch.where(is_clipped, clipped, unclipped), is_clipped
 
 
+def dual_clip_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig
+) -> tuple[Tensor, Tensor]:
+    """PPO's, capped where a bad token has become far more likely."""
+    losses, is_clipped = clipped_policy_loss(logprobs, old_logprobs, advantages, config)
+    cap = -config.clip_ratio_c * advantages
+    is_capped = (advantages < 0) & (losses > cap)
+    return torch.where(is_capped, cap, losses), is_clipped | is_capped
+
+
+def gspo_loss(
+    logprobs: Tensor, mean_log_ratios: Tensor, advantages: Tensor, config: AlgorithmConfig
+) -> tuple[Tensor, Tensor]:
+    """PPO's, with the ratio of each token's whole episode.
+
+    The gradient goes through the token's own log-probability, so an episode may be split over passes. Summed over
+    an episode with one advantage, it is the gradient of the episode's ratio.
+    """
+    return clipped_policy_loss(logprobs - logprobs.detach(), -mean_log_ratios, advantages, config)
+
+
+def cispo_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig
+) -> tuple[Tensor, Tensor]:
+    """REINFORCE, weighed by the capped ratio. A token at the cap keeps its gradient."""
+    ratio, cap = _bounded_exp(logprobs.detach() - old_logprobs), config.cispo_ratio_clip_high
+    return -ratio.clamp(max=cap) * advantages * logprobs, ratio > cap
+
+
 def rollout_is_loss(
     logprobs: Tensor, rollout_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig
 ) -> tuple[Tensor, Tensor]:
@@ -27,6 +56,15 @@ def rollout_is_loss(
     ratio = _bounded_exp(logprobs.detach() - rollout_logprobs)
     is_clipped = (ratio < 1 - config.eps_clip_low) | (ratio > 1 + config.eps_clip_high)
     return -ratio.masked_fill(is_clipped, 0) * advantages * logprobs, is_clipped
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> tuple[Tensor, Tensor]:
+    """Half the squared error, or that of the value clipped around its old one if that is worse."""
+    errors = (values - returns).square()
+    bounded = values if clip is None else values.clamp(old_values - clip, old_values + clip)
+    clipped = (bounded - returns).square()
+    is_clipped = clipped > errors
+    return torch.where(is_clipped, clipped, errors) / 2, is_clipped
 
 
 def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, estimator: KLEstimator) -> Tensor:

@@ -1,7 +1,15 @@
-"""What training takes off a reward. Stored rewards and scores are never shaped."""
+"""What training makes of a reward. Stored rewards and scores are never shaped."""
 
 from skyrl_agent.algorithms.config import AlgorithmConfig
+from skyrl_agent.algorithms.custom import custom_reward
+from skyrl_agent.episode import Episode
 from skyrl_agent.tokens import TokenTree
+
+
+def shaped_reward(episode: Episode, config: AlgorithmConfig, max_reply_tokens: int | None) -> float:
+    assert episode.reward is not None
+    reward = custom_reward(episode.reward, episode, config) if config.reward_shaping else episode.reward
+    return reward - overlong_penalty(episode.tree, config, max_reply_tokens)
 
 
 def overlong_penalty(tree: TokenTree, config: AlgorithmConfig, max_reply_tokens: int | None) -> float:

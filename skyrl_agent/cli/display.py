@@ -84,6 +84,8 @@ class Display(Progress):
         parts = [f"step {metrics['step']}/{self._last_step}"]
         if "reward/mean" in metrics:
             parts += [f"reward {figure(metrics['reward/mean'])}", f"took {duration(metrics.get('time/step') or 0)}"]
+        if "teacher/kl" in metrics:
+            parts.append(f"KL to the teacher {figure(metrics['teacher/kl'])}")
         if "conversations" in metrics:
             self._batch_size = 0
             seconds, steps_left = metrics["time/step"] or 0, self._last_step - (metrics["step"] or 0)

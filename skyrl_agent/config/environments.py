@@ -1,13 +1,12 @@
 """Builds the environment that a config names."""
 
-import importlib
-import sys
 from pathlib import Path
 from typing import Any
 
 from skyrl_agent.config.sections import Config
 from skyrl_agent.config.skyrl_gym import TEXT_ENVIRONMENTS
 from skyrl_agent.errors import UserError
+from skyrl_agent.importing import imported
 from skyrl_agent.rollout.environment import Environment
 
 _SHIPPED = {
@@ -37,14 +36,10 @@ def is_text_environment(factory: Any) -> bool:
 
 def load_class(path: str, key: str = "environment.env_class") -> Any:
     """Its module may also be in the working directory."""
-    module, _, attribute = path.rpartition(":" if ":" in path else ".")
-    here, top = Path.cwd(), module.partition(".")[0]
-    if top.isidentifier() and str(here) not in sys.path and (any(here.glob(f"{top}.py")) or (here / top).is_dir()):
-        sys.path.append(str(here))  # last, so that it hides nothing
     try:
-        return getattr(importlib.import_module(module), attribute)
+        return imported(path)
     except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
-        cause = f": {error}" if module else ""
+        cause = f": {error}" if path.rpartition(":" if ":" in path else ".")[0] else ""
         names = ", ".join([*_SHIPPED, *dict.fromkeys(TEXT_ENVIRONMENTS.values())])
         raise UserError(f"{key}: cannot load {path}{cause}. Use {names}, or package.module:Class.") from None
 

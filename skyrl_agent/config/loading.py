@@ -22,10 +22,12 @@ type _Settings = dict[str, Any]
 _RECIPES = Path(__file__).parents[1] / "recipes"
 # Inside these, a name is data and may hold dots: an image, a variable, a header.
 _FREE_MAPS = ("stand_ins", "env", "labels", "extra_headers")
-# One harness's or sandbox's options mean nothing to another, so choosing another leaves the recipe's behind.
+# The options of a harness, sandbox or algorithm mean nothing to another, so choosing one leaves the recipe's behind.
 _OPTIONS_OF = {
     "harbor_trial_config.agent.name": "harbor_trial_config.agent.kwargs",
     "harbor_trial_config.environment.type": "harbor_trial_config.environment.kwargs",
+    "trainer.algorithm.policy_loss_type": "trainer.algorithm.clip_ratio_c",
+    "trainer.algorithm.advantage_estimator": "trainer.critic",
 }
 
 

@@ -135,6 +135,10 @@ class Config(Section):
 
     def imitation_problems(self) -> list[str]:
         problems = [] if self.data.train_data else ["data.train_data: is empty. Set it to a run, or to conversations."]
+        if self.trainer.teacher.is_set:
+            problems.append("trainer.teacher: sft has no use for it. Remove its keys, or distil with `train`.")
+        if self.trainer.critic.model.path:
+            problems.append("trainer.critic: sft has no use for it. Set trainer.algorithm.advantage_estimator=grpo.")
         return problems + [_NO_ENDPOINT] * bool(self.generator.endpoint.base_url) + self.size_problems()
 
     def training_problems(self) -> list[str]:
@@ -151,8 +155,14 @@ class Config(Section):
                 "generator.sampling_params.temperature: at 0 a group's episodes are all alike. Set it above 0.",
             ),
             (
-                self.generator.n_samples_per_prompt < 2,
-                "generator.n_samples_per_prompt: GRPO compares the episodes of a group. Set it to 2 or more.",
+                self.generator.n_samples_per_prompt < 2 and self.trainer.algorithm.compares_episodes,
+                f"generator.n_samples_per_prompt: {self.trainer.algorithm.advantage_estimator.upper()} compares the "
+                "episodes of a group. Set it to 2 or more.",
+            ),
+            (
+                bool(self.trainer.teacher.url) and sampling.temperature != 1,
+                "generator.sampling_params.temperature: a teacher behind a URL scores at temperature 1, and the policy "
+                "must be compared with it at the same. Set it to 1, or use trainer.teacher.model.path.",
             ),
             *(
                 (
@@ -175,24 +185,25 @@ class Config(Section):
     def size_problems(self) -> list[str]:
         """Batches and ranks that do not divide or agree."""
         trainer, placement = self.trainer, self.trainer.placement
-        batch, mini_batch = trainer.train_batch_size, trainer.policy_mini_batch_size
-        problems = []
-        if mini_batch and batch % mini_batch:
-            problems.append(
-                f"trainer.policy_mini_batch_size: {mini_batch} must divide train_batch_size ({batch}). Change either."
-            )
-        if (shards := trainer.policy.fsdp_config.fsdp_size) > 0 and placement.world_size % shards:
-            problems.append(
-                f"trainer.policy.fsdp_config.fsdp_size: {shards} must divide the trainer's {placement.world_size} "
-                "rank(s). Change it, or set it to -1."
-            )
-        for name in ("num_nodes", "num_gpus_per_node"):
-            own, policy = getattr(placement, f"ref_{name}"), getattr(placement, f"policy_{name}")
-            if own not in (None, policy):
+        batch, problems = trainer.train_batch_size, []
+        for role in ("policy", "critic"):
+            if (size := getattr(trainer, f"{role}_mini_batch_size")) and batch % size:
                 problems.append(
-                    f"trainer.placement.ref_{name}: {own} cannot be honoured: the reference is sharded beside the "
-                    f"policy, whose policy_{name} is {policy}. Remove the key."
+                    f"trainer.{role}_mini_batch_size: {size} must divide train_batch_size ({batch}). Change either."
                 )
+            if (shards := getattr(trainer, role).fsdp_config.fsdp_size) > 0 and placement.world_size % shards:
+                problems.append(
+                    f"trainer.{role}.fsdp_config.fsdp_size: {shards} must divide the trainer's {placement.world_size} "
+                    "rank(s). Change it, or set it to -1."
+                )
+        for role, model in (("ref", "reference"), ("critic", "critic")):
+            for name in ("num_nodes", "num_gpus_per_node"):
+                own, policy = getattr(placement, f"{role}_{name}"), getattr(placement, f"policy_{name}")
+                if own not in (None, policy):
+                    problems.append(
+                        f"trainer.placement.{role}_{name}: {own} cannot be honoured: the {model} is sharded beside "
+                        f"the policy, whose policy_{name} is {policy}. Remove the key."
+                    )
         return problems
 
     def evaluation_problems(self) -> list[str]:

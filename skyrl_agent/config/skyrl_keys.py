@@ -53,12 +53,8 @@ _ALWAYS: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 _UNSUPPORTED = {
-    "trainer.critic": "this release has no critic",
+    "trainer.critic.model.lora": "the critic trains all its weights",
     "generator.max_input_length": "trainer.algorithm.max_seq_len sets the context length",
-    **dict.fromkeys(
-        (f"trainer.algorithm.{name}" for name in ("clip_ratio_c", "gamma", "lambd")),
-        "this release has GRPO with the regular clipped loss only",
-    ),
 }
 
 

@@ -10,7 +10,14 @@ from skyrl_agent.config.loading import public_values
 from skyrl_agent.config.sections import TrainerConfig
 from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
-from skyrl_agent.launch.frame import Result, dataset_names, logging_to, running, with_template_defaults
+from skyrl_agent.launch.frame import (
+    Result,
+    dataset_names,
+    from_last_export,
+    logging_to,
+    running,
+    with_template_defaults,
+)
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
@@ -33,7 +40,9 @@ _SHAPE_EPISODES = (
 )
 _SHAPE_UPDATES = (
     *("trainer.algorithm", "trainer.policy.optimizer_config", "trainer.policy.model.lora"),
-    *("trainer.policy_mini_batch_size", "trainer.update_epochs_per_batch", "trainer.curriculum", "trainer.critic"),
+    *("trainer.policy_mini_batch_size", "trainer.update_epochs_per_batch", "trainer.curriculum"),
+    *("trainer.critic.model", "trainer.critic.optimizer_config", "trainer.critic_mini_batch_size"),
+    *("trainer.teacher.model", "trainer.teacher.url"),
     *("generator.n_samples_per_prompt", "generator.apply_overlong_filtering"),
 )
 
@@ -42,6 +51,7 @@ async def train(config: Config, progress: Progress | None = None) -> Result:
     """Train, or go on with the run in `run_dir`."""
     quiet_dependencies()
     progress = StallWatch(progress or Progress(), config.trainer.stall_warning_seconds)
+    config = from_last_export(config)
     settings = config.trainer
     environment = create_environment(config, config.run_path)
     progress.working("checking the run")
@@ -114,6 +124,8 @@ def _conditions(config: Config, schedule: Schedule, changed_tasks: frozenset[str
     )
     if config.trainer.curriculum.enabled:  # the bound decides which results a draw sees
         update["trainer.fully_async.max_staleness_steps"] = staleness
+    if config.trainer.policy.optimizer_config.decays or config.trainer.critic.optimizer_config.decays:
+        update["the last step"] = schedule.last_step  # it sets every step's learning rate
     plain = TrainerConfig.model_validate({"policy": {"model": {"path": config.trainer.policy.model.path}}})
     defaults = dict(flattened(plain.model_dump(mode="json"), "trainer."))
     settings = {"train": train, "eval": score_settings(values), "update": update}

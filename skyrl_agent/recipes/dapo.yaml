@@ -8,10 +8,12 @@ environment: {env_class: aime}
 trainer:
   policy:
     model: {path: Qwen/Qwen3-4B-Base}
-    optimizer_config: {lr: 1.0e-6, weight_decay: 0.1}
+    optimizer_config: {lr: 1.0e-6, weight_decay: 0.1, num_warmup_steps: 160}
     fsdp_config: {fsdp_size: 8}
   algorithm:
     max_seq_len: 10240
+    policy_loss_type: dual_clip
+    clip_ratio_c: 10.0
     eps_clip_low: 0.2
     eps_clip_high: 0.28
     loss_reduction: token_mean

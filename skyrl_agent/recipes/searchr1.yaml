@@ -12,7 +12,7 @@ environment:
 trainer:
   policy:
     model: {path: Qwen/Qwen2.5-3B-Instruct}
-    optimizer_config: {lr: 1.0e-6, max_grad_norm: 0.5}
+    optimizer_config: {lr: 1.0e-6, max_grad_norm: 0.5, num_warmup_steps: 94}
   algorithm:
     max_seq_len: 4596
     use_kl_loss: true

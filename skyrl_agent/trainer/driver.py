@@ -11,8 +11,11 @@ from typing import Any, Self
 from skyrl_agent.episode import Group
 from skyrl_agent.errors import RunError
 from skyrl_agent.tokens import TokenTree
+from skyrl_agent.trainer.batch import is_trained
+from skyrl_agent.trainer.config import TeacherConfig
 from skyrl_agent.trainer.policy import Policy
 from skyrl_agent.trainer.ranks import Ranks
+from skyrl_agent.trainer.remote_teacher import RemoteTeacher
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +29,8 @@ class _Status:
     is_mid_step: bool
     world_size: int
     bf16: bool
+    teacher: TeacherConfig
+    mask_overlong: bool
 
 
 class Trainer:
@@ -60,7 +65,13 @@ class Trainer:
 
     async def step(self, groups: Sequence[Group]) -> None:
         """If cancelled, the step is abandoned or finished, and `version` says which."""
-        await self._step(Policy.step, groups)
+        teacher, masks = self._status.teacher, self._status.mask_overlong
+        if not teacher.url:
+            await self._step(Policy.step, groups)
+            return
+        # Before the ranks begin, so that an outage leaves them whole.
+        trees = [e.tree for group in groups for e in group.graded if is_trained(e, mask_overlong=masks)]
+        await self._step(Policy.step, groups, await RemoteTeacher(teacher).logprobs(trees))
 
     async def imitate(self, trees: Sequence[TokenTree]) -> None:
         """Likewise, a supervised step."""
@@ -74,7 +85,7 @@ class Trainer:
             raise
         finally:
             await self._refresh()
-        if self.metrics["policy/nonfinite_updates"]:
+        if self.metrics["policy/nonfinite_updates"] or self.metrics.get("critic/nonfinite_updates"):
             logger.warning("A gradient was not finite, so its update was skipped.")
         if not self.bf16 and (gap := self.metrics["policy/logprob_gap"] or 0) > _FLOAT32_GAP:
             logger.warning("policy/logprob_gap is %.2g: the engine and the trainer disagree.", gap)
@@ -112,7 +123,15 @@ class Trainer:
 
 
 def _status(policy: Policy) -> _Status:
-    return _Status(policy.version, policy.metrics, policy.is_mid_step, policy.world_size, policy.bf16)
+    return _Status(
+        policy.version,
+        policy.metrics,
+        policy.is_mid_step,
+        policy.world_size,
+        policy.bf16,
+        policy.config.teacher,
+        policy.mask_overlong,
+    )
 
 
 def _falls_back_to_flat(policy: Policy) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from skyrl_agent.tokens import common_prefix_length
-from skyrl_agent.trainer.batch import Branch
+from skyrl_agent.trainer.branches import Branch
 from skyrl_agent.trainer.stems import Stem
 
 _PRICE_OF_SIZE = 1.2  # what a token costs in a pass too large for the processor's caches, against one in a small pass

@@ -1,6 +1,7 @@
 """One rank's part of the policy: its weights and its optimizer. On several ranks, every method is collective."""
 
 import copy
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,34 +11,29 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers.core_model_loading import revert_weight_conversion
 
 from skyrl_agent.episode import Group
-from skyrl_agent.models import shares_prefixes
 from skyrl_agent.tokens import TokenTree
 from skyrl_agent.trainer import collectives
-from skyrl_agent.trainer.batch import Branch
-from skyrl_agent.trainer.config import UpdateConfig
-from skyrl_agent.trainer.head import OnEntropy
-from skyrl_agent.trainer.learning_rate import learning_rate
+from skyrl_agent.trainer.branches import Branch
+from skyrl_agent.trainer.config import OptimizerConfig, UpdateConfig
+from skyrl_agent.trainer.critic import Critic, CriticUpdate
+from skyrl_agent.trainer.learning_rate import StepRates
 from skyrl_agent.trainer.lora import Adapters
+from skyrl_agent.trainer.optimizer import Optimizer
 from skyrl_agent.trainer.packing import Pack, pack_flat
-from skyrl_agent.trainer.scoring import Scorer, pass_cost
-from skyrl_agent.trainer.sharding import cast_parameters, create_mesh, decoder_layers, reshard, shard
+from skyrl_agent.trainer.placed import PlacedModel, uses_bf16
+from skyrl_agent.trainer.sharding import create_mesh
 from skyrl_agent.trainer.shards import write_safetensors
 from skyrl_agent.trainer.state import load_state, save_state
-from skyrl_agent.trainer.update import Update
+from skyrl_agent.trainer.update import TeacherLogprobs, Update
 
-
-def uses_bf16(config: UpdateConfig, device: torch.device) -> bool:
-    if config.bf16 is None:
-        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return config.bf16
+__all__ = ["Policy", "uses_bf16"]
 
 
 class Policy:
-    """Takes over `model`, and `reference` if the KL loss needs one. In a process group it shards them."""
+    """Takes over `model`, and a `reference`, `critic` or `teacher` if it has one. In a process group it shards them."""
 
     def __init__(
         self,
@@ -50,6 +46,9 @@ class Policy:
         reference: Any = None,
         device: torch.device | None = None,
         last_step: int | None = None,
+        batch_size: int | None = None,
+        critic: Any = None,
+        teacher: Any = None,
     ) -> None:
         self.model = model
         self.hf_config = model.config
@@ -62,52 +61,50 @@ class Policy:
         self.is_mid_step = False
         """Whether the weights hold some of a step's updates, and so are no version at all."""
         self.bf16 = uses_bf16(config, self.device)
-        self.uses_trees = config.prefix_trees and shares_prefixes(model.config, config.algorithm.max_seq_len)
         self.config = config
+        self.mask_overlong = mask_overlong
         self._temperature = temperature
-        self._mask_overlong = mask_overlong
         self._max_reply_tokens = max_reply_tokens
-        self._last_step = last_step
+        self._last_step, self._batch_size = last_step, batch_size
         self._abandoned = threading.Event()
-        self._cost = pass_cost(model, self.device)
 
-        lora = config.policy.model.lora
+        lora, fsdp, critic_fsdp = config.policy.model.lora, config.policy.fsdp_config, config.critic.fsdp_config
         self._adapters = Adapters(model, lora) if lora.rank else None
-        if config.gradient_checkpointing:
-            # transformers' own switch works only in training mode, which would turn dropout on.
-            for layer in decoder_layers(model):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        self._mesh = create_mesh(config.policy.fsdp_config, self.device) if dist.is_initialized() else None
-        self._scorer = self._placed(model, torch.float32)
-        frozen_dtype = torch.bfloat16 if self.bf16 else torch.float32
-        self._reference = reference and self._placed(reference.requires_grad_(False), frozen_dtype)
+        mesh = create_mesh(fsdp, self.device) if dist.is_initialized() else None
+        place = partial(PlacedModel, config=config, fsdp=fsdp, mesh=mesh, device=self.device)
+        self._placed = place(model)
+        self.uses_trees = self._placed.uses_trees
+        self._optimizer = Optimizer(model, config.policy.optimizer_config, self.device)
+        self._reference = None if reference is None else place(reference, is_frozen=True)
+        self._teacher = None if teacher is None else place(teacher, is_frozen=True)
+        if mesh is not None and critic is not None and critic_fsdp.fsdp_size != fsdp.fsdp_size:
+            mesh = create_mesh(critic_fsdp, self.device)
+        self.critic = None if critic is None else Critic(critic, config, mesh, self.device)
 
-        self._trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        settings = config.policy.optimizer_config
-        self._optimizer = torch.optim.AdamW(
-            self._trainable.values(), settings.lr, settings.adam_betas, weight_decay=settings.weight_decay, fused=True
-        )
-
-    def step(self, groups: Sequence[Group]) -> dict[str, float | None]:
-        """Train on one batch, and return its metrics."""
-        return self._finish_step(self.update().run(groups))
+    def step(self, groups: Sequence[Group], taught: TeacherLogprobs | None = None) -> dict[str, float | None]:
+        """Train on one batch, and return its metrics. `taught` comes from a teacher that is not on the ranks."""
+        return self._finish_step(self.update().run(groups, taught))
 
     def imitate(self, trees: Sequence[TokenTree]) -> dict[str, float | None]:
         """Take a supervised step on the replies of `trees`."""
         return self._finish_step(self.update().imitate(trees))
 
     def update(self) -> Update:
+        config = self.config
         return Update(
-            self.config,
-            score=partial(self._score, self._scorer),
-            score_reference=self._score_reference if self.config.algorithm.needs_reference else None,
-            apply_gradient=self._apply_gradient,
-            cost=self._cost,
+            config,
+            score=partial(self._placed.score, temperature=self._temperature),
+            score_reference=self._score_reference if config.algorithm.needs_reference else None,
+            apply_gradient=partial(self._apply_gradient, self._optimizer),
+            rates=self._rates(config.policy.optimizer_config, config.policy_mini_batch_size),
+            cost=self._placed.cost,
             uses_trees=self.uses_trees,
-            mask_overlong=self._mask_overlong,
-            version=self.version,
             abandoned=self._abandoned,
+            mask_overlong=self.mask_overlong,
+            version=self.version,
             max_reply_tokens=self._max_reply_tokens,
+            critic=self._critic_update(self.critic) if self.critic else None,
+            teacher=self._teacher.passes(self._abandoned, self._temperature) if self._teacher else None,
         )
 
     def abandon_step(self) -> None:
@@ -118,7 +115,7 @@ class Policy:
     def probe(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability, at temperature 1, of each token after the first."""
         (pack,) = pack_flat([Branch(list(token_ids), list(range(1, len(token_ids))), first_term=0)])
-        return self._score(self._scorer, pack, temperature=1.0).tolist()
+        return self._placed.score(pack).tolist()
 
     @torch.no_grad()
     def scale_weights(self, factor_of: Callable[[str], float]) -> None:
@@ -141,17 +138,18 @@ class Policy:
             yield from ((copy_name, tensor) for copy_name, source in ties.items() if source == name)
 
     def offload(self, weights: bool) -> None:
-        """Leave the device's memory to an engine: the optimizer's state and the reference, and perhaps the weights."""
+        """Leave the device's memory to an engine: the optimizer's state, the other models, and perhaps the weights."""
         self._move(torch.device("cpu"), weights=weights, rest=True)
 
     def reload(self, optimizer: bool) -> None:
         self._move(self.device, weights=True, rest=optimizer)
 
     def save(self, folder: Path) -> None:
-        save_state(folder, self._trainable, self._optimizer)
+        save_state(folder, *self._optimizer.state, self.critic.optimizer.state if self.critic else None)
 
     def load(self, folder: Path, version: int, *, weights_only: bool = False) -> None:
-        load_state(folder, self._trainable, self._optimizer, weights_only=weights_only)
+        critic = self.critic.optimizer.state if self.critic else None
+        load_state(folder, *self._optimizer.state, critic, weights_only=weights_only)
         self.version = version
 
     def export(self, folder: Path, *, merged: bool = False) -> None:
@@ -168,56 +166,42 @@ class Policy:
             self.model.generation_config.to_json_file(folder / "generation_config.json")
 
     def _finish_step(self, metrics: dict[str, float | None]) -> dict[str, float | None]:
-        self.metrics = metrics | {"policy/lr": self._rate() if metrics["policy/updates"] else None}
-        self.version, self.is_mid_step = self.version + 1, False
-        return self.metrics
+        self.metrics, self.version, self.is_mid_step = metrics, self.version + 1, False
+        return metrics
 
-    def _rate(self) -> float:
-        return learning_rate(self.config.policy.optimizer_config, self.version + 1, self._last_step)
+    def _rates(self, config: OptimizerConfig, mini_batch: int | None) -> StepRates:
+        parts = math.ceil(self._batch_size / mini_batch) if self._batch_size and mini_batch else 1
+        return StepRates(config, self.version, self._last_step, parts * self.config.update_epochs_per_batch)
 
-    def _placed(self, model: Any, dtype: torch.dtype) -> Scorer:
-        scorer = Scorer(model, self.device, uses_trees=self.uses_trees, bf16=self.bf16)
-        if self._mesh:
-            shard(scorer, self._mesh, self.config.policy.fsdp_config, dtype=dtype, bf16=self.bf16)
-        else:
-            cast_parameters(scorer.to(self.device), dtype)
-        return scorer
-
-    def _score(
-        self, scorer: Scorer, pack: Pack, temperature: float | None = None, on_entropy: OnEntropy = None
-    ) -> Tensor:
-        logprobs: Tensor = scorer(pack, temperature or self._temperature, on_entropy)
-        if not torch.is_grad_enabled():
-            reshard(scorer)
-        return logprobs
+    def _critic_update(self, critic: Critic) -> CriticUpdate:
+        return CriticUpdate(
+            self.config.algorithm,
+            critic.placed.passes(self._abandoned),
+            partial(self._apply_gradient, critic.optimizer),
+            self._rates(critic.optimizer.config, self.config.critic_batch),
+        )
 
     def _score_reference(self, pack: Pack) -> Tensor:
         if self._adapters is None:
-            return self._score(self._reference, pack)
+            assert self._reference
+            return self._reference.score(pack, self._temperature)
         with self._adapters.switched_off():
-            return self._score(self._scorer, pack)
+            return self._placed.score(pack, self._temperature)
 
-    def _apply_gradient(self) -> float | None:
+    def _apply_gradient(self, optimizer: Optimizer, rate: float) -> float | None:
         self.is_mid_step = True
-        limit = self.config.policy.optimizer_config.max_grad_norm
-        total = torch.nn.utils.clip_grad_norm_(self._trainable.values(), limit, foreach=True)
-        norm = collectives.whole(total, self.device)
-        if is_finite := bool(norm.isfinite()):
-            self._optimizer.param_groups[0]["lr"] = self._rate()
-            self._optimizer.step()
-        self._optimizer.zero_grad()
-        return norm.item() if is_finite else None
+        return optimizer.apply_gradient(rate)
 
     def _move(self, device: torch.device, *, weights: bool, rest: bool) -> None:
         if self.device.type == "cpu":
             return
-        if not (self._mesh and self.config.policy.fsdp_config.cpu_offload):  # which keeps them all on the host
-            if weights:
-                self._scorer.to(device)
-            if rest:
-                for state in self._optimizer.state.values():
-                    state.update({name: tensor.to(device) for name, tensor in state.items()})
-                if self._reference:
-                    self._reference.to(device)
+        if weights:
+            self._placed.move(device)
+        if rest:
+            if not self._placed.stays_on_host:
+                self._optimizer.move(device)
+            for other in (self._reference, self._teacher, self.critic):
+                if other:
+                    other.move(device)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()

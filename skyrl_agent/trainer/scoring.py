@@ -25,24 +25,33 @@ class Scorer(nn.Module):
 
     def forward(self, pack: Pack, temperature: float, on_entropy: OnEntropy = None) -> Tensor:
         device = self._device
-        token_ids, targets = pack.token_ids.to(device)[None], pack.targets.to(device)
+        targets = pack.targets.to(device)
         rows, row_of_term = pack.rows.to(device).unique(return_inverse=True)
-        with torch.autocast(device.type, torch.bfloat16, enabled=self._bf16):
+        with self._precision():
             if self.model.config.model_type not in PLAIN_DECODERS:
-                return select_logprobs(self._own_logits(token_ids, rows), row_of_term, targets, temperature, on_entropy)
-            if pack.stem and not pack.stem.is_open:
-                self.model.base_model(
-                    input_ids=pack.stem.token_ids.to(device)[None], use_cache=False, as_stem=pack.stem
-                )
-            states = self.model.base_model(
-                input_ids=token_ids,
-                position_ids=pack.positions.to(device)[None],
-                use_cache=False,
-                on_stem=pack.stem,
-                **mask_arguments(tree_mask(pack, device, self.model.config)),
-            ).last_hidden_state
+                logits = self._own_logits(pack.token_ids.to(device)[None], rows)
+                return select_logprobs(logits, row_of_term, targets, temperature, on_entropy)
             weight = self.model.get_output_embeddings().weight
-            return head_logprobs(states[0, rows], weight, row_of_term, targets, temperature, on_entropy)
+            return head_logprobs(self._states(pack)[rows], weight, row_of_term, targets, temperature, on_entropy)
+
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16)
+
+    def _states(self, pack: Pack) -> Any:
+        """The last layer's, for each row."""
+        device, body = self._device, self.model.base_model
+        token_ids = pack.token_ids.to(device)[None]
+        if self.model.config.model_type not in PLAIN_DECODERS:
+            return body(input_ids=token_ids, use_cache=False).last_hidden_state[0]
+        if pack.stem and not pack.stem.is_open:
+            body(input_ids=pack.stem.token_ids.to(device)[None], use_cache=False, as_stem=pack.stem)
+        return body(
+            input_ids=token_ids,
+            position_ids=pack.positions.to(device)[None],
+            use_cache=False,
+            on_stem=pack.stem,
+            **mask_arguments(tree_mask(pack, device, self.model.config)),
+        ).last_hidden_state[0]
 
     def _own_logits(self, token_ids: Tensor, rows: Tensor) -> Any:
         """Only the model itself knows whether it scales or caps them."""

@@ -1,5 +1,6 @@
 """Trainable weights and optimizer state on disk, sharded, and readable at any number of ranks."""
 
+import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,29 +14,52 @@ from torch.optim import Optimizer
 
 from skyrl_agent.errors import RunError, UserError
 
+logger = logging.getLogger(__name__)
 
-def save_state(folder: Path, parameters: Mapping[str, Tensor], optimizer: Optimizer) -> None:
+type Trained = tuple[Mapping[str, Tensor], Optimizer]
+
+_CRITIC = "critic/"
+
+
+def save_state(
+    folder: Path, parameters: Mapping[str, Tensor], optimizer: Optimizer, critic: Trained | None = None
+) -> None:
+    state = _state(parameters, optimizer) | (_state(*critic, _CRITIC) if critic else {})
     with _explained(RunError, f"{folder}: the checkpoint cannot be written", "Make room, and run the same command."):
-        dcp.save(_state(parameters, optimizer), checkpoint_id=folder)  # type: ignore[attr-defined]
+        dcp.save(state, checkpoint_id=folder)  # type: ignore[attr-defined]
 
 
 def load_state(
-    folder: Path, parameters: Mapping[str, Tensor], optimizer: Optimizer, *, weights_only: bool = False
+    folder: Path,
+    parameters: Mapping[str, Tensor],
+    optimizer: Optimizer,
+    critic: Trained | None = None,
+    *,
+    weights_only: bool = False,
 ) -> None:
     with _explained(UserError, f"{folder}: cannot be loaded", "Move it away to use the one before."):
         stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
-        if {key for key in stored if key.startswith("weights/")} != {f"weights/{name}" for name in parameters}:
-            raise ValueError("it trains other weights than this config does; check trainer.policy.model.lora")
-        for name, parameter in parameters.items():
-            if f"step/{name}" in stored and not weights_only:  # AdamW has no state before its first update
-                moments = {moment: torch.zeros_like(parameter) for moment in ("exp_avg", "exp_avg_sq")}
-                optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
-        dcp.load(_state(parameters, optimizer), checkpoint_id=folder)  # type: ignore[attr-defined]
+
+        def room_for(weights: Mapping[str, Tensor], adamw: Optimizer, prefix: str, key: str) -> dict[str, Any]:
+            if {n for n in stored if n.startswith(f"{prefix}weights/")} != {f"{prefix}weights/{n}" for n in weights}:
+                raise ValueError(f"it trains other weights than this config does; check {key}")
+            for name, parameter in weights.items():
+                if f"{prefix}step/{name}" in stored and not weights_only:  # AdamW has no state before its first update
+                    moments = {moment: torch.zeros_like(parameter) for moment in ("exp_avg", "exp_avg_sq")}
+                    adamw.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+            return _state(weights, adamw, prefix)
+
+        state = room_for(parameters, optimizer, "", "trainer.policy.model.lora")
+        if critic and any(name.startswith(_CRITIC) for name in stored):
+            state |= room_for(*critic, _CRITIC, "trainer.critic.model.path")
+        elif critic:
+            logger.warning("%s holds no critic, so the critic starts from trainer.critic.model.path.", folder)
+        dcp.load(state, checkpoint_id=folder)  # type: ignore[attr-defined]
 
 
-def _state(parameters: Mapping[str, Tensor], optimizer: Optimizer) -> dict[str, Any]:
+def _state(parameters: Mapping[str, Tensor], optimizer: Optimizer, prefix: str = "") -> dict[str, Any]:
     return {
-        f"{kind}/{name}": tensor
+        f"{prefix}{kind}/{name}": tensor
         for name, parameter in parameters.items()
         for kind, tensor in {"weights": parameter.detach(), **optimizer.state.get(parameter, {})}.items()
     }

@@ -1,147 +1,165 @@
-"""The passes of one training step, shared out over the ranks."""
+"""One training step: from groups to advantages, and through the mini-batches."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass
-from itertools import batched, groupby
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import partial
+from itertools import batched, chain, islice
 from statistics import fmean
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from skyrl_agent.algorithms.returns import discounted_returns, whitened
 from skyrl_agent.episode import Group
 from skyrl_agent.tokens import TokenTree
-from skyrl_agent.trainer.batch import Branch, MiniBatch, Sample, build_mini_batch, samples_of
-from skyrl_agent.trainer.collectives import rank, summed, summed_numbers, world_size
+from skyrl_agent.trainer.batch import Sample, build_mini_batch, samples_of
+from skyrl_agent.trainer.collectives import summed_numbers
 from skyrl_agent.trainer.config import UpdateConfig
+from skyrl_agent.trainer.critic import CriticUpdate
 from skyrl_agent.trainer.head import OnEntropy
+from skyrl_agent.trainer.learning_rate import StepRates
 from skyrl_agent.trainer.objective import Likelihood, Objective, Totals
-from skyrl_agent.trainer.packing import Pack, PassCost, computed_tokens, pack_flat, pack_for_ranks, share_out
+from skyrl_agent.trainer.packing import Pack, PassCost, computed_tokens
+from skyrl_agent.trainer.passes import Passes, Score
 
-type Score = Callable[[Pack], Tensor]
+type TeacherLogprobs = Sequence[Sequence[float]]
+"""For each episode that is trained on, in the batch's order, those of its tokens in the order of sampling."""
 
 
 class TrainedScore(Protocol):
     def __call__(self, pack: Pack, *, on_entropy: OnEntropy = None) -> Tensor: ...
 
 
-# Every rank must make as many passes as the others. One that has run out of packs passes over this.
-(_FILLER,) = pack_flat([Branch([0, 0], [1], first_term=0)])
-
-
 @dataclass(frozen=True)
 class Update:
-    """Every rank builds the same packs from the same groups, so they agree on the work with no messages."""
-
     config: UpdateConfig
     score: TrainedScore
     score_reference: Score | None
-    apply_gradient: Callable[[], float | None]
-    """Returns the gradient's norm, or None if it was not finite and so was not applied."""
+    apply_gradient: Callable[[float], float | None]
+    """Takes the rate. Returns the gradient's norm, or None if it was not finite and so was not applied."""
     cost: PassCost
     uses_trees: bool
     mask_overlong: bool
     version: int
     abandoned: threading.Event
+    rates: StepRates
     max_reply_tokens: int | None = None
+    critic: CriticUpdate | None = None
+    teacher: Passes | None = None
 
-    def run(self, groups: Sequence[Group]) -> dict[str, float | None]:
-        size = self.config.policy_mini_batch_size or len(groups) or 1
+    @property
+    def passes(self) -> Passes:
+        return Passes(self.score, self.cost, self.uses_trees, self.config.token_budget, self.abandoned)
+
+    def run(self, groups: Sequence[Group], taught: TeacherLogprobs | None = None) -> dict[str, float | None]:
+        config, samples = self.config, self.samples(groups, taught)
         objectives: list[Objective] = []
-        for part in batched(groups, size):
-            if (objective := self.objective(part, is_first=not objectives)).packs:
+        for part in _mini_batches(samples, config.policy_mini_batch_size):
+            if (objective := self._objective(part, is_first=not objectives)).packs:
                 objectives.append(objective)
 
         totals = Totals()
         norms: list[float | None] = []
-        for objective in objectives * self.config.update_epochs_per_batch:
+        for objective in objectives * config.update_epochs_per_batch:
             self.backward(objective, totals, may_abandon=not norms)
-            norms.append(self.apply_gradient())
-        return self._metrics([e.tree for group in groups for e in group.graded], objectives, totals, norms)
+            norms.append(self.apply_gradient(self.rates.of(len(norms))))
+        metrics = self._metrics([e.tree for group in groups for e in group.graded], objectives, totals, norms)
+        if self.critic:
+            metrics |= self.critic.run(_mini_batches(samples, config.critic_batch), config.update_epochs_per_batch)
+        return metrics
 
     def imitate(self, trees: Sequence[TokenTree]) -> dict[str, float | None]:
         """One supervised update, which raises the likelihood of the trees' replies."""
         batch = build_mini_batch([Sample(tree, 1.0) for tree in trees], self.config.algorithm, self.version)
-        objective, totals = Likelihood(batch, self._packs(batch), self.config.algorithm), Totals()
+        objective, totals = Likelihood(batch, self.passes.packs(batch.branches), self.config.algorithm), Totals()
         self.backward(objective, totals)
-        metrics = self._metrics(trees, [objective], totals, [self.apply_gradient()])
-        return metrics | dict.fromkeys(("policy/clip_fraction", "policy/kl", "policy/logprob_gap"))
+        rates = replace(self.rates, updates_per_step=1)
+        metrics = self._metrics(trees, [objective], totals, [self.apply_gradient(rates.of(0))])
+        metrics.pop("teacher/kl", None)
+        unmeasured = dict.fromkeys(("policy/clip_fraction", "policy/kl", "policy/logprob_gap"))
+        return metrics | unmeasured | {"policy/lr": rates.of(0)}
+
+    def samples(self, groups: Sequence[Group], taught: TeacherLogprobs | None = None) -> list[list[Sample]]:
+        """Each group's, with all that depends on the whole batch or on another model."""
+        algorithm = self.config.algorithm
+        of_group = partial(samples_of, mask_overlong=self.mask_overlong, max_reply_tokens=self.max_reply_tokens)
+        grouped = [of_group(group, algorithm) for group in groups]
+        samples = list(chain(*grouped))
+        if algorithm.is_by_token:
+            samples = self._with_token_advantages(samples)
+        if self.config.teacher.is_set:
+            if self.teacher:
+                scores = self.teacher.by_episode([sample.tree for sample in samples])
+            else:
+                assert taught is not None, "a teacher that is not on the ranks is asked by the driver"
+                scores = [torch.tensor(logprobs) for logprobs in taught]
+            samples = [replace(sample, teacher_logprobs=own) for sample, own in zip(samples, scores, strict=True)]
+        remaining = iter(samples)
+        return [list(islice(remaining, len(group))) for group in grouped]
 
     def objective(self, groups: Sequence[Group], *, is_first: bool = True) -> Objective:
-        algorithm = self.config.algorithm
-        masks, limit = self.mask_overlong, self.max_reply_tokens
-        samples = [s for g in groups for s in samples_of(g, algorithm, mask_overlong=masks, max_reply_tokens=limit)]
-        batch = build_mini_batch(samples, algorithm, self.version)
-        packs = self._packs(batch)
-        objective = Objective(batch, packs, algorithm)
-        if self.score_reference:
-            self._fill(objective.reference_logprobs, self.score_reference, packs)
-        # Later mini-batches will meet changed weights. The first gets its old log-probabilities as it trains.
-        self._fill(objective.old_logprobs, self.score, objective.packs_needed_early() if is_first else packs)
-        return objective
+        """Of a batch that is one mini-batch."""
+        return self._objective(list(chain(*self.samples(groups))), is_first=is_first)
 
     def backward(self, objective: Objective, totals: Totals, *, may_abandon: bool = True) -> None:
         """Add the mini-batch's gradient to the parameters."""
-        for pack in self._own(objective.packs):
-            if may_abandon:
-                self._raise_if_abandoned()
-            if pack is None:
-                loss = self.score(_FILLER).sum() * 0
-            else:
-                loss = objective.loss(pack, self.score(pack, on_entropy=totals.add_entropy), totals)
-            (loss * world_size()).backward()  # FSDP averages over the ranks, and the terms' weights want a sum
+        if objective.needs_latest_logprobs:
+            self.passes.share(objective.old_logprobs, objective.packs)
+            self.passes.fill(objective.latest_logprobs, objective.split_packs(), may_abandon=may_abandon)
 
-    def _packs(self, batch: MiniBatch) -> list[Pack]:
-        if self.uses_trees:
-            return pack_for_ranks(batch.branches, self.config.token_budget, self.cost, world_size())
-        return pack_flat(batch.branches)
+        def loss_of(pack: Pack) -> Tensor:
+            return objective.loss(pack, self.score(pack, on_entropy=totals.add_entropy), totals)
 
-    @torch.no_grad()
-    def _fill(self, logprobs: Tensor, score: Score, packs: Sequence[Pack]) -> None:
-        """Score `packs`, and give every rank all the results."""
-        if not packs:
-            return
-        found = torch.zeros_like(logprobs)
-        for pack in self._own(packs):
-            self._raise_if_abandoned()
-            if pack is None:
-                score(_FILLER)
-            else:
-                found[pack.terms] = score(pack).cpu()
-        terms = torch.cat([pack.terms for pack in packs])
-        logprobs[terms] = summed(found)[terms]
+        self.passes.backward(objective.packs, loss_of, may_abandon=may_abandon)
+        objective.meets_old_weights = False
 
-    def _own(self, packs: Sequence[Pack]) -> Iterator[Pack | None]:
-        """Each stem is closed once the last pack on it has been dealt with."""
-        own = share_out(packs, self.cost, world_size())[rank()]
-        for stem, on_it in groupby(own, lambda pack: None if pack is None else pack.stem):
-            yield from on_it
-            if stem:
-                stem.close()
+    def _with_token_advantages(self, samples: list[Sample]) -> list[Sample]:
+        algorithm = self.config.algorithm
+        if algorithm.advantage_estimator == "gae":
+            assert self.critic
+            samples = self.critic.valued(samples)
+            raw = [sample.token_advantages for sample in samples if sample.token_advantages is not None]
+        else:
+            raw = [discounted_returns(s.advantage, s.tree.sampled_count, algorithm.gamma) for s in samples]
+        return [replace(sample, token_advantages=own) for sample, own in zip(samples, whitened(raw), strict=True)]
 
-    def _raise_if_abandoned(self) -> None:
-        if summed_numbers([self.abandoned.is_set()])[0]:
-            raise InterruptedError
+    def _objective(self, samples: Sequence[Sample], *, is_first: bool) -> Objective:
+        batch = build_mini_batch(samples, self.config.algorithm, self.version)
+        packs = self.passes.packs(batch.branches)
+        objective = Objective(batch, packs, self.config.algorithm)
+        objective.meets_old_weights = is_first
+        if self.score_reference:
+            replace(self.passes, score=self.score_reference).fill(objective.reference_logprobs, packs)
+        # Later mini-batches will meet changed weights. The first gets its old log-probabilities as it trains.
+        self.passes.fill(objective.old_logprobs, objective.packs_needed_early() if is_first else packs)
+        return objective
 
     def _metrics(
         self, trees: Sequence[TokenTree], objectives: list[Objective], totals: Totals, norms: list[float | None]
     ) -> dict[str, float | None]:
-        gaps = [o.logprob_gaps(pack) for o in objectives for pack in self._own(o.packs) if pack is not None]
+        gaps = [o.logprob_gaps(pack) for o in objectives for pack in self.passes.own(o.packs)]
         own_gaps = (sum(gap.sum().item() for gap in gaps), sum(map(len, gaps)))
-        loss, terms, clipped, kl, entropy, gap, compared = summed_numbers([*astuple(totals), *own_gaps])
+        loss, terms, clipped, kl, entropy, teacher_kl, gap, compared = summed_numbers([*astuple(totals), *own_gaps])
         applied = [norm for norm in norms if norm is not None]
         packs = [pack for objective in objectives for pack in objective.packs]
         return {
             "policy/loss": loss / len(norms) if norms else None,
             "policy/grad_norm": fmean(applied) if applied else None,
-            "policy/clip_fraction": clipped / terms if terms else None,
+            "policy/clip_fraction": clipped / terms if terms and not self.config.algorithm.has_custom_loss else None,
             "policy/kl": kl / terms if terms and self.score_reference else None,
             "policy/entropy": entropy / terms if terms else None,
+            "policy/lr": self.rates.of(len(norms) - 1) if applied else None,
             "policy/logprob_gap": gap / compared if compared else None,
             "policy/updates": len(applied),
             "policy/nonfinite_updates": len(norms) - len(applied),
+            **({"teacher/kl": teacher_kl / terms if terms else None} if self.config.teacher.is_set else {}),
             "tokens/trained": sum(len(pack.terms) for pack in packs),
             "tokens/computed": computed_tokens(packs),
             "tokens/flat": sum(len(tree.token_ids(leaf)) for tree in trees for leaf in tree.leaves()),
         }
+
+
+def _mini_batches(groups: list[list[Sample]], size: int | None) -> list[list[Sample]]:
+    return [list(chain(*part)) for part in batched(groups, size or len(groups) or 1)]

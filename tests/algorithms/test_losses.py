@@ -4,7 +4,16 @@ import pytest
 import torch
 
 from skyrl_agent.algorithms.config import AlgorithmConfig, OffPolicyCorrection
-from skyrl_agent.algorithms.losses import clipped_policy_loss, kl_penalty, rollout_is_loss, tis_weights
+from skyrl_agent.algorithms.losses import (
+    cispo_loss,
+    clipped_policy_loss,
+    dual_clip_loss,
+    gspo_loss,
+    kl_penalty,
+    rollout_is_loss,
+    tis_weights,
+    value_loss,
+)
 
 
 @pytest.mark.parametrize(
@@ -65,3 +74,37 @@ def test_tis_caps_each_token_or_each_episodes_product(kind, expected):
     config = OffPolicyCorrection(tis_ratio_type=kind)
     weights = tis_weights(ratios.log() - 4, torch.full((4,), -4.0), torch.tensor([0, 0, 1, 1]), config)
     assert weights.tolist() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "ratio", "advantage", "expected"),
+    [
+        (dual_clip_loss, 2.0, -2.0, (4.0, 4.0, False)),
+        (dual_clip_loss, 4.0, -2.0, (6.0, 0.0, True)),
+        (dual_clip_loss, 4.0, 2.0, (-2.4, 0.0, True)),
+        (dual_clip_loss, 0.5, 2.0, (-1.0, -1.0, False)),
+        (cispo_loss, 0.1, 2.0, (0.6, -0.2, False)),
+        (cispo_loss, 4.0, -1.0, (-12.0, 4.0, False)),
+        (cispo_loss, 9.0, 2.0, (30.0, -10.0, True)),
+        (gspo_loss, 1.1, 2.0, (-2.2, -2.2, False)),
+        (gspo_loss, 1.5, 2.0, (-2.4, 0.0, True)),
+        (gspo_loss, 1.5, -2.0, (3.0, 3.0, False)),
+    ],
+)
+def test_the_loss_gradient_and_clipping_of_one_token(function, ratio, advantage, expected):
+    logprob, log_ratio = torch.tensor([-3.0], requires_grad=True), torch.tensor([math.log(ratio)])
+    other = log_ratio if function is gspo_loss else -3 - log_ratio
+    losses, is_clipped = function(logprob, other, torch.tensor([advantage]), AlgorithmConfig())
+    losses.backward()
+    assert (losses.item(), logprob.grad.item(), is_clipped.item()) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("value", "clip", "expected"),
+    [(0.1, 0.2, (0.405, -0.9)), (0.5, 0.2, (0.32, 0)), (-0.5, 0.2, (1.125, -1.5)), (0.5, None, (0.125, -0.5))],
+)
+def test_a_value_gains_nothing_by_moving_past_its_clip(value, clip, expected):
+    values = torch.tensor([value], requires_grad=True)
+    losses, _ = value_loss(values, torch.zeros(1), torch.ones(1), clip)
+    losses.backward()
+    assert (losses.item(), values.grad.item()) == pytest.approx(expected)

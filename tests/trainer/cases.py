@@ -43,3 +43,11 @@ def random_groups(model, seed, temperature=1.0, longest=4):
 
     others = [draw.choices([0, 0.5, 1, None], k=draw.randint(1, 3)) for _ in range(draw.randint(0, 2))]
     return [random_group(rewards) for rewards in [[0, 1], *others]]
+
+
+def below_the_best(rewards):
+    return [reward - max(rewards) for reward in rewards]
+
+
+def with_a_bonus(advantages, logprobs, old_logprobs):
+    return 0.1 * logprobs - (logprobs - old_logprobs).exp() * advantages

@@ -10,6 +10,7 @@ from skyrl_agent.trainer.policy import Policy
 from tests.support.episodes import episode, group, linear_tree
 from tests.support.models import flat_logprobs, tiny_model
 from tests.support.processes import process_group
+from tests.trainer.algorithm_cases import ALGORITHMS, assert_gradients, batch, found_gradients, policy_for
 from tests.trainer.cases import configured, random_groups
 from tests.trainer.reference import flat_loss, take_gradient
 
@@ -134,6 +135,41 @@ def test_a_checkpoint_resumes_at_another_number_of_ranks_and_an_export_loads(ran
 
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "many/export")
     assert_same_weights(dict(exported.named_parameters()), halfway)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_a_sharded_algorithm_has_the_gradient_of_flat_sequences_also_after_an_update(ranks, name):
+    for found in ranks(found_gradients, ALGORITHMS[name], batch()):
+        assert_gradients(found, name)
+
+
+def ppo_step(device, fsdp, groups, load=None, save=None):
+    critic = {"model": {"path": "unused"}, "optimizer_config": {"lr": 1e-3}, "fsdp_config": fsdp}
+    keys = ALGORITHMS["teacher alone"] | ALGORITHMS["gae"] | {"critic": critic, "max_tokens_per_microbatch": 99}
+    policy = policy_for(keys, device)
+    if load:
+        policy.load(load, version=1)
+    policy.offload(weights=True)
+    assert {p.device.type for p in policy.critic.placed.scorer.parameters()} == {"cpu"}
+    policy.reload(optimizer=True)
+    metrics = policy.step(groups)
+    if save:
+        policy.save(save)
+    weights = policy.critic.placed.scorer.named_parameters()
+    return metrics | {"tokens/computed": 0}, {name: whole(p, policy.device).cpu() for name, p in weights}
+
+
+@pytest.mark.parametrize("fsdp", [{}, {"cpu_offload": True, "fsdp_size": 1}], ids=["sharded", "its own way"])
+def test_a_critic_trains_and_resumes_alike_at_any_number_of_ranks(ranks, fsdp, tmp_path):
+    ppo_step("cpu", {}, batch(), save=tmp_path / "one")
+    expected_metrics, expected = ppo_step("cpu", {}, batch(), tmp_path / "one")
+    ranks(ppo_step, fsdp, batch(), None, tmp_path / "many")
+    for metrics, weights in [
+        ppo_step("cpu", {}, batch(), tmp_path / "many"),
+        *ranks(ppo_step, fsdp, batch(), tmp_path / "one"),
+    ]:
+        assert metrics == pytest.approx(expected_metrics, abs=1e-3)
+        assert_same_weights(weights, expected)
 
 
 def own_share_and_probe(device):

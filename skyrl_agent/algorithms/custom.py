@@ -1,0 +1,98 @@
+"""A user's own estimator, loss or reward shaping: one function, whose parameters say by name what it wants."""
+
+import inspect
+import math
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from skyrl_agent.algorithms.config import AlgorithmConfig
+from skyrl_agent.episode import Episode
+from skyrl_agent.errors import UserError
+from skyrl_agent.importing import imported
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class RaisedError(UserError):
+    """The function itself raised, and that is this error's cause."""
+
+
+def custom_advantages(rewards: Sequence[float], episodes: Sequence[Episode], config: AlgorithmConfig) -> list[float]:
+    key = "advantage_estimator"
+    result = _call(config, key, rewards=list(rewards), episodes=list(episodes))
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple) or len(values) != len(rewards) or not all(map(_is_number, values)):
+        raise wrong(config, key, f"returned {result!r:.100}. Return a finite number for each of {len(rewards)} rewards")
+    return [float(value) for value in values]
+
+
+def custom_reward(reward: float, episode: Episode, config: AlgorithmConfig) -> float:
+    key = "reward_shaping"
+    if not _is_number(result := _call(config, key, reward=reward, episode=episode)):
+        raise wrong(config, key, f"returned {result!r:.100}. Return one finite number")
+    return float(result)
+
+
+def custom_loss(
+    logprobs: "Tensor",
+    old_logprobs: "Tensor",
+    rollout_logprobs: "Tensor",
+    advantages: "Tensor",
+    config: AlgorithmConfig,
+) -> "Tensor":
+    key = "policy_loss_type"
+    others = {"old_logprobs": old_logprobs, "rollout_logprobs": rollout_logprobs, "advantages": advantages}
+    losses: Tensor = _call(config, key, logprobs=logprobs, **others)
+    if not isinstance(losses, type(logprobs)) or losses.shape != logprobs.shape:
+        found = f"shape {list(losses.shape)}" if isinstance(losses, type(logprobs)) else f"a {type(losses).__name__}"
+        raise wrong(
+            config, key, f"returned {found}. Return a tensor with one loss for each token, and do not reduce it"
+        )
+    if not losses.requires_grad:
+        raise wrong(config, key, "returned losses with no gradient. Compute them from `logprobs`")
+    return losses
+
+
+def wrong(config: AlgorithmConfig, key: str, what: str, kind: type[UserError] = UserError) -> UserError:
+    return kind(f"trainer.algorithm.{key}: {getattr(config, key)} {what}.")
+
+
+def _call(config: AlgorithmConfig, key: str, **offered: Any) -> Any:
+    try:
+        function = imported(getattr(config, key))
+    except Exception as error:  # importing runs the user's code
+        raise wrong(config, key, f"cannot be loaded: {_described(error)}. Write package.module:function") from None
+    arguments = _wanted(function, offered | {"config": config}, config, key)
+    try:
+        return function(**arguments)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if frame.filename == frames[min(1, len(frames) - 1)].filename][-1]
+        what = f"raised {_described(error)}, at {own.filename}:{own.lineno}. Mend it"
+        raise wrong(config, key, what, RaisedError) from error
+
+
+def _wanted(function: Any, offered: Mapping[str, Any], config: AlgorithmConfig, key: str) -> dict[str, Any]:
+    if not callable(function) or inspect.isclass(function) or inspect.iscoroutinefunction(function):
+        raise wrong(config, key, "is not a plain function. Name one that is written with `def`")
+    try:
+        signature = inspect.signature(function)
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+        arguments = {name: value for name, value in offered.items() if takes_all or name in signature.parameters}
+        signature.bind(**arguments)
+    except (TypeError, ValueError) as error:
+        raise wrong(config, key, f"cannot be called: {error}. Name its parameters from: {', '.join(offered)}") from None
+    return arguments
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return False
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"

@@ -1,0 +1,132 @@
+"""The algorithms as a user chooses them: by keys, in whole runs of a tiny model."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from skyrl_agent.config import dump_config, load_config
+from skyrl_agent.errors import UserError
+from skyrl_agent.launch import evaluate, train
+from skyrl_agent.preflight import algorithm_problems
+from tests.support.command import metrics_of
+from tests.support.models import tiny_model, tiny_tokenizer
+
+ESTIMATOR, LOSS = "trainer.algorithm.advantage_estimator=", "trainer.algorithm.policy_loss_type="
+
+
+@pytest.fixture
+def configure(tmp_path, tiny_model_dir):
+    (tmp_path / "tiny.yaml").write_text(f"""
+        run_dir: {tmp_path}/run
+        environment: {{env_class: "tests.support.episodes:LetterEnvironment"}}
+        data: {{train_data: "train:4", val_data: "val:2"}}
+        trainer:
+          policy: {{model: {{path: {tiny_model_dir}}}, optimizer_config: {{lr: 0.01}}}}
+          algorithm: {{max_seq_len: 64}}
+          train_batch_size: 2
+          epochs: 2
+        generator:
+          eval_sampling_params: {{max_generate_length: 1}}
+    """)
+    return lambda *overrides: load_config(tmp_path / "tiny.yaml", overrides)
+
+
+def by_first_token(episode):
+    return next(episode.tree.replies()).token_ids[0] / 272
+
+
+def weights(result):
+    return AutoModelForCausalLM.from_pretrained(result.model).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "problem"),
+    [
+        ([ESTIMATOR + "ppo"], "'ppo' is not known. Use grpo, rloo, reinforce++, gae, none, or package.module:function"),
+        ([ESTIMATOR + "gae"], "needs a critic"),
+        ([ESTIMATOR + "none"], "need a teacher"),
+        (["trainer.algorithm.teacher_kl_coef=0.5"], "need a teacher"),
+        (["trainer.critic.model.path=x"], "grpo would ignore the critic"),
+        (["trainer.critic.model.lora.rank=4"], "the critic trains all its weights"),
+        (["trainer.algorithm.gamma=0.9"], "grpo would ignore gamma"),
+        ([ESTIMATOR + "reinforce++", "trainer.algorithm.lambd=0.9"], "would ignore lambd"),
+        (["trainer.algorithm.clip_ratio_c=10"], "regular would ignore clip_ratio_c"),
+        ([LOSS + "cispo", "trainer.algorithm.eps_clip_high=0.3"], "cispo would ignore eps_clip_high"),
+        ([ESTIMATOR + "none", "trainer.algorithm.dynamic_sampling.type=filter"], "reads no reward"),
+        (["trainer.teacher={url: 'localhost:1', model: {path: x}}"], "both a model.path and a url"),
+        (["trainer.teacher.url=http://me:secret@localhost:1"], "must not hold credentials"),
+        (["trainer.teacher={max_attempts: 2, model: {path: x}}"], "are for a server"),
+        (["trainer.policy.optimizer_config={scheduler: constant, num_warmup_steps: 1}"], "has no warm-up"),
+    ],
+)
+def test_a_combination_that_makes_no_sense_is_refused_with_the_reason(overrides, problem):
+    with pytest.raises(UserError) as refusal:
+        load_config("quickstart", overrides)
+    assert problem in str(refusal.value) and "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "problem"),
+    [
+        ([ESTIMATOR + "rloo", "generator.n_samples_per_prompt=1"], "RLOO compares the episodes"),
+        (["trainer.teacher.url=localhost:1", "generator.sampling_params.temperature=0.7"], "scores at temperature 1"),
+        (["trainer.placement.critic_num_gpus_per_node=2"], "the critic is sharded beside"),
+        ([ESTIMATOR + "gae", "trainer.critic.model.path=x", "trainer.critic_mini_batch_size=4"], "4 must divide"),
+    ],
+)
+def test_settings_that_do_not_suit_the_algorithm_stop_training(overrides, problem):
+    config = load_config("quickstart", overrides)
+    (found,) = config.training_problems() + config.size_problems()
+    assert problem in found
+
+
+def test_supervised_training_refuses_a_teacher_that_it_would_ignore():
+    (problem,) = load_config("distill").imitation_problems()
+    assert problem.startswith("trainer.teacher: sft has no use for it")
+
+
+def test_a_stored_config_reloads_and_another_algorithm_leaves_its_keys_behind(tmp_path):
+    config = load_config("dapo", [ESTIMATOR + "gae", "trainer.critic.model.path=x", "trainer.teacher.url=localhost:1"])
+    (tmp_path / "stored.yaml").write_text(dump_config(config))
+    assert load_config(tmp_path / "stored.yaml").trainer == config.trainer
+    other = load_config(tmp_path / "stored.yaml", [ESTIMATOR + "rloo", LOSS + "regular"]).trainer
+    assert (other.critic.model.path, other.algorithm.clip_ratio_c) == (None, 3)
+
+
+@pytest.mark.parametrize("role", ["critic", "teacher"])
+async def test_a_model_that_cannot_read_the_policys_tokens_is_refused(configure, tmp_path, role):
+    path, tokenizer = tmp_path / "other", tiny_tokenizer.__wrapped__()
+    config = configure(f"trainer.{role}.model.path={path}", ESTIMATOR + ("gae" if role == "critic" else "none"))
+    assert await algorithm_problems(config, None) == [
+        f"trainer.{role}.model.path: there is no folder {path}. Give a model folder or a hub name."
+    ]
+    tiny_model(vocab_size=270).config.save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    assert "embeds 270 token ids" in (await algorithm_problems(config, None))[0]
+    (path / "tokenizer.json").write_text((path / "tokenizer.json").read_text().replace("<think>", "<ponder>"))
+    with pytest.raises(UserError, match="another tokenizer than the policy, whose token 259 is '<think>'"):
+        await train(config)
+    assert not (tmp_path / "run").exists()
+
+
+async def test_a_ppo_run_with_a_teacher_resumes_exactly_and_its_checkpoint_evaluates(
+    configure, tiny_model_dir, tmp_path
+):
+    keys = [ESTIMATOR + "gae", *(f"trainer.{role}.model.path={tiny_model_dir}" for role in ("critic", "teacher"))]
+    keys += ["generator.n_samples_per_prompt=1", "generator.sampling_params.max_generate_length=3", "data.val_data=[]"]
+    keys += ["trainer.policy_mini_batch_size=1", "trainer.policy.optimizer_config.num_warmup_steps=4"]
+    keys += [f"trainer.algorithm.reward_shaping={__name__}:by_first_token"]
+    whole = await train(configure(*keys, f"run_dir={tmp_path}/whole"))
+    await train(configure(*keys, "trainer.max_steps=3"))
+    resumed = await train(configure(*keys))
+    torch.testing.assert_close(weights(resumed), weights(whole), atol=0, rtol=0)
+    rows = [[row for row in metrics_of(result.run_dir) if row["step"]] for result in (whole, resumed)]
+    assert rows[0][-1]["critic/loss"] == rows[1][-1]["critic/loss"] > 0
+    assert [row["policy/lr"] for row in rows[1]] == [0.005, 0.01, 0.01, 0.01]
+    assert rows[1][0]["teacher/kl"] == pytest.approx(0, abs=1e-5) != rows[1][-1]["teacher/kl"]
+
+    checkpoint = f"trainer.policy.model.path={resumed.run_dir}/checkpoints/global_step_4"
+    evaluated = await evaluate(
+        configure(checkpoint, f"run_dir={tmp_path}/eval", "generator.eval_n_samples_per_prompt=1")
+    )
+    assert metrics_of(evaluated.run_dir)[0]["eval/episodes"] == 2
