@@ -193,7 +193,7 @@ def _begin_update(policy, _):
         policy._abandoned.wait()
 
 
-def _spoil_gradient(policy):
+def _spoil_gradient(policy, *_):
     fate.tick()
     if fate.befallen == "nan":
         fate.befallen = "over"
