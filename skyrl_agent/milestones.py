@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from skyrl_agent.rollout.curriculum import Curriculum
 from skyrl_agent.rollout.schedule import Schedule
 from skyrl_agent.runs.atomic import atomic_path, written
 from skyrl_agent.runs.config import RunConfig
@@ -31,6 +32,7 @@ class Milestones:
     save_tokenizer: Callable[[Path], object]
     config: RunConfig
     progress: Progress
+    curriculum: Curriculum | None = None
 
     async def make_up_for(self, start: int) -> None:
         is_exported = start >= self.schedule.last_step or self.schedule.is_due(start, self.config.hf_save_interval)
@@ -70,7 +72,9 @@ class Milestones:
         self.folder.record(self.trainer.version, {f"time/{kind}": time.monotonic() - started})
 
     def _checkpoint(self, wait_for: _Await) -> None:
-        self.folder.add_checkpoint(self.trainer.version, lambda draft: wait_for(self.trainer.save(draft)))
+        step = self.trainer.version
+        standings = self.curriculum.state(step) if self.curriculum else None
+        self.folder.add_checkpoint(step, lambda draft: wait_for(self.trainer.save(draft)), standings)
 
     def _export(self, wait_for: _Await) -> None:
         with atomic_path(self.folder.export_path(self.trainer.version)) as draft:
