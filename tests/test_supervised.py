@@ -101,6 +101,13 @@ async def test_a_conversation_that_does_not_fit_is_counted_and_a_context_that_fi
         await sft(configure("trainer.algorithm.max_seq_len=20", "run_dir=other"))
 
 
+async def test_a_recipe_for_reinforcement_learning_costs_no_critic_or_teacher(configure):
+    unloadable = ["trainer.critic.model.path=./absent", "trainer.teacher.model.path=./absent"]
+    result = await sft(configure("trainer.algorithm.advantage_estimator=gae", *unloadable, "trainer.epochs=1"))
+    assert [key for key in result.metrics[0] if key.startswith(("critic", "teacher"))] == []
+    assert load_config(result.run_dir / "config.yaml").trainer.algorithm.advantage_estimator == "grpo"
+
+
 def test_the_command_refuses_a_folder_of_tasks(tmp_path):
     refused = run("sft", "quickstart", "data.val_data=[]", cwd=tmp_path, expect=2)
     assert "data.train_data: bundled:shell/train: not found. Give a run folder" in refused.stderr

@@ -120,7 +120,7 @@ class Display(Progress):
         self._batch_started = time.monotonic()
 
     def _time_left(self) -> list[str]:
-        if not any(self._remaining.values()):
+        if all(count <= 0 for count in self._remaining.values()):
             return []
         elapsed = time.monotonic() - self._batch_started
         costs = {phase: self._seconds[phase] / played for phase, played in self._played.items() if played}

@@ -24,7 +24,10 @@ from skyrl_agent.schema import Section, UserPath
 from skyrl_agent.trainer.config import UpdateConfig
 
 _NO_ENDPOINT = "generator.endpoint.base_url: an endpoint can be evaluated, but not trained. Remove the key."
-_REINFORCEMENT_ONLY = ("policy_mini_batch_size", "update_epochs_per_batch", "fully_async")
+_REINFORCEMENT_ONLY = (
+    *("policy_mini_batch_size", "update_epochs_per_batch", "fully_async", "curriculum"),
+    *("critic", "critic_mini_batch_size", "teacher"),
+)
 
 
 def _listed(value: Any) -> Any:

@@ -21,7 +21,7 @@ from skyrl_agent.launch.frame import (
     running,
     with_template_defaults,
 )
-from skyrl_agent.launch.training import _identity, _is_finished
+from skyrl_agent.launch.resuming import identity, is_finished
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
@@ -49,9 +49,7 @@ async def sft(config: Config, progress: Progress | None = None) -> Result:
     conversations, held_out = [c for c in data.train if isinstance(c, Conversation)], data.held_out
     _warn_if_seen(conversations, held_out)
     schedule = Schedule(conversations, settings.train_batch_size, settings.epochs, settings.seed, settings.max_steps)
-    identity = _identity(config, conversations, held_out) | {"command": "sft"}
-    identity["data.train_data"] = str(identity["data.train_data"]).replace("tasks", "conversations")
-    folder = RunFolder(config.run_path, settings, identity)
+    folder = RunFolder(config.run_path, settings, identity("sft", config, conversations, held_out))
 
     async with AsyncExitStack() as stack:
         stack.enter_context(folder.owned())
@@ -63,7 +61,7 @@ async def sft(config: Config, progress: Progress | None = None) -> Result:
         start = folder.starting_point()
         if held_out:
             await stack.enter_async_context(running(environment, held_out))
-        if start and _is_finished(folder, start, schedule, bool(held_out and settings.eval_interval > 0)):
+        if start and is_finished(folder, start, schedule, bool(held_out and settings.eval_interval > 0)):
             folder.tidy(start.step)
             return Result(folder.path, folder.metrics, str(folder.export_path(start.step)), was_finished=True)
 

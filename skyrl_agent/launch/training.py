@@ -1,6 +1,5 @@
 """`train`: starts a run, or goes on with one."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from skyrl_agent.config.environments import create_environment
 from skyrl_agent.config.loading import public_values
 from skyrl_agent.config.sections import TrainerConfig
 from skyrl_agent.episode import Task
-from skyrl_agent.errors import UserError
 from skyrl_agent.launch.frame import (
     Result,
     dataset_names,
@@ -18,15 +16,15 @@ from skyrl_agent.launch.frame import (
     running,
     with_template_defaults,
 )
+from skyrl_agent.launch.resuming import identity, is_finished
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
 from skyrl_agent.rollout.curriculum import Curriculum
 from skyrl_agent.rollout.draws import Draws
 from skyrl_agent.rollout.schedule import Schedule
-from skyrl_agent.runs.checkpoints import Checkpoint, Identity
-from skyrl_agent.runs.fingerprints import check_tasks, list_tasks, model_digest, write_tasks
-from skyrl_agent.runs.folder import MODEL_KEY, RunFolder, uses_tools
+from skyrl_agent.runs.fingerprints import check_tasks, list_tasks, write_tasks
+from skyrl_agent.runs.folder import RunFolder, uses_tools
 from skyrl_agent.runs.progress import Progress
 from skyrl_agent.runs.recovery import Conditions
 from skyrl_agent.scores.settings import flattened, is_under, score_settings
@@ -61,13 +59,13 @@ async def train(config: Config, progress: Progress | None = None) -> Result:
     schedule = Schedule(tasks, settings.train_batch_size, settings.epochs, settings.seed, settings.max_steps)
     curriculum = Curriculum(settings.curriculum, schedule, settings.fully_async.staleness)
     draws = Draws(schedule, settings.algorithm.dynamic_sampling, curriculum if settings.curriculum.enabled else None)
-    folder = RunFolder(config.run_path, settings, _identity(config, tasks, held_out))
+    folder = RunFolder(config.run_path, settings, identity("train", config, tasks, held_out))
     with folder.owned(), logging_to(folder.log_path, config), progress.watching():
         listed = list_tasks({"data.train_data": tasks, "data.val_data": held_out})
         may_change = settings.allow_changed_tasks
         changed = check_tasks(folder.path, listed, may_change=may_change) if folder.has_results else frozenset()
         start = folder.starting_point()
-        if start and _is_finished(folder, start, schedule, bool(held_out and settings.eval_interval > 0)):
+        if start and is_finished(folder, start, schedule, bool(held_out and settings.eval_interval > 0)):
             folder.tidy(start.step)  # it may have been killed as it ended
             async with running(environment, ()):
                 return Result(folder.path, folder.metrics, str(folder.export_path(start.step)), was_finished=True)
@@ -104,18 +102,6 @@ async def train(config: Config, progress: Progress | None = None) -> Result:
     return Result(folder.path, folder.metrics, str(folder.export_path(trainer.version)))
 
 
-def _is_finished(folder: RunFolder, start: Checkpoint, schedule: Schedule, evaluates: bool) -> bool:
-    if start.step < schedule.last_step:
-        return False
-    if start.path.parent != folder.checkpoints.folder:
-        raise UserError(
-            f"trainer.resume_path: it is at step {start.step}, and this run ends at step {schedule.last_step}. "
-            "Raise trainer.epochs or trainer.max_steps."
-        )
-    owes_evaluation = evaluates and start.step == schedule.last_step and not folder.has(start.step, "eval/episodes")
-    return not owes_evaluation and folder.has_export(start.step)
-
-
 def _conditions(config: Config, schedule: Schedule, changed_tasks: frozenset[str]) -> Conditions:
     values, staleness = public_values(config), config.trainer.fully_async.staleness
     train, update = (
@@ -139,20 +125,3 @@ def _upcoming(config: Config, draws: Draws, held_out: Sequence[Task], done: int)
     yield from draws.tasks_after(done)
     if config.trainer.eval_interval > 0:
         yield from held_out
-
-
-def _identity(config: Config, tasks: Sequence[Task], held_out: Sequence[Task]) -> Identity:
-    def summary(dataset: Sequence[Task]) -> str:
-        digest = hashlib.sha256("\n".join(sorted(task.id for task in dataset)).encode()).hexdigest()[:8]
-        return f"{len(dataset)} tasks ({digest})"
-
-    weights = model_digest(config.trainer.policy.model.path)
-    return {
-        "command": "train",
-        MODEL_KEY: config.trainer.policy.model.path,
-        **({"the digest of the model's weights": weights} if weights else {}),
-        "data.train_data": summary(tasks),
-        **({"data.val_data": summary(held_out)} if held_out else {}),
-        "trainer.train_batch_size": config.trainer.train_batch_size,
-        "trainer.seed": config.trainer.seed,
-    }

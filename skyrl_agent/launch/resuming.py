@@ -1,0 +1,41 @@
+"""What tells one training run from another, and a finished one from one to go on with."""
+
+import hashlib
+from collections.abc import Sequence
+
+from skyrl_agent.config import Config
+from skyrl_agent.episode import Task
+from skyrl_agent.errors import UserError
+from skyrl_agent.rollout.schedule import Schedule
+from skyrl_agent.runs.checkpoints import Checkpoint, Identity
+from skyrl_agent.runs.fingerprints import model_digest
+from skyrl_agent.runs.folder import MODEL_KEY, RunFolder
+
+
+def identity(command: str, config: Config, tasks: Sequence[Task], held_out: Sequence[Task]) -> Identity:
+    def summary(dataset: Sequence[Task], noun: str = "tasks") -> str:
+        digest = hashlib.sha256("\n".join(sorted(task.id for task in dataset)).encode()).hexdigest()[:8]
+        return f"{len(dataset)} {noun} ({digest})"
+
+    weights = model_digest(config.trainer.policy.model.path)
+    return {
+        "command": command,
+        MODEL_KEY: config.trainer.policy.model.path,
+        **({"the digest of the model's weights": weights} if weights else {}),
+        "data.train_data": summary(tasks, "conversations" if command == "sft" else "tasks"),
+        **({"data.val_data": summary(held_out)} if held_out else {}),
+        "trainer.train_batch_size": config.trainer.train_batch_size,
+        "trainer.seed": config.trainer.seed,
+    }
+
+
+def is_finished(folder: RunFolder, start: Checkpoint, schedule: Schedule, evaluates: bool) -> bool:
+    if start.step < schedule.last_step:
+        return False
+    if start.path.parent != folder.checkpoints.folder:
+        raise UserError(
+            f"trainer.resume_path: it is at step {start.step}, and this run ends at step {schedule.last_step}. "
+            "Raise trainer.epochs or trainer.max_steps."
+        )
+    owes_evaluation = evaluates and start.step == schedule.last_step and not folder.has(start.step, "eval/episodes")
+    return not owes_evaluation and folder.has_export(start.step)
