@@ -9,10 +9,12 @@ from typing import cast
 
 from skyrl_agent.conversations.conversation import Conversation
 from skyrl_agent.conversations.encoding import Encoder
+from skyrl_agent.errors import UserError
 from skyrl_agent.evaluation import Evaluator
 from skyrl_agent.milestones import Milestones
 from skyrl_agent.runs.metrics import Metrics
 from skyrl_agent.sync.protocol import WeightSync
+from skyrl_agent.tokens import TokenTree
 
 logger = logging.getLogger(__name__)
 
@@ -71,12 +73,12 @@ class SupervisedLoop:
         trainer, schedule, started = self.milestones.trainer, self.milestones.schedule, time.monotonic()
         self.milestones.progress.working(f"training step {step}")
         batch = cast(Sequence[Conversation], schedule.batch(step))
-        trees = [await self.encoder.tree(conversation) for conversation in batch]
+        trees = [await self._tree(conversation) for conversation in batch]
         cut = [own.name for own, tree in zip(batch, trees, strict=True) if len(tree.prompt_lengths()) < own.replies]
         if cut and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "%s is longer than trainer.algorithm.max_seq_len, so its last replies are left out. "
+                "%s is longer than trainer.algorithm.max_seq_len, or cannot be encoded, so replies of it are left out. "
                 "The metric conversations/cut counts such ones.",
                 cut[0],
             )
@@ -90,3 +92,11 @@ class SupervisedLoop:
                 metrics |= {key: value for key, value in trainer.metrics.items() if key not in _UNUSED}
                 seconds = time.monotonic() - started
                 self.milestones.folder.record(step, metrics | {"time/train": seconds, "time/step": seconds})
+
+    async def _tree(self, conversation: Conversation) -> TokenTree:
+        """Stopping for one conversation would cost the run, which cannot resume on mended data."""
+        try:
+            return await self.encoder.tree(conversation)
+        except UserError as error:
+            logger.warning("Skipped: %s", error)
+            return TokenTree()

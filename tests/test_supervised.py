@@ -93,6 +93,22 @@ async def test_it_is_evaluated_before_and_after_and_training_starts_from_its_exp
     assert trained.metrics[0]["eval/pass_rate"] == after
 
 
+async def test_its_export_can_be_a_critic_and_a_teacher_and_changes_on_resuming_are_told(
+    configure, tiny_model_dir, caplog
+):
+    warmed = (await sft(configure("trainer.epochs=1"))).run_dir
+    ppo = [
+        "data.train_data=train:2",
+        "trainer.algorithm.advantage_estimator=gae",
+        f"trainer.teacher.model.path={warmed}",
+    ]
+    await train(configure(*ppo, f"trainer.critic.model.path={warmed}", "trainer.epochs=1"))
+    with pytest.raises(UserError, match=r"trainer\.critic\.model\.path"):
+        await train(configure(*ppo, f"trainer.critic.model.path={tiny_model_dir}"))
+    await train(configure(*ppo, f"trainer.critic.model.path={warmed}", "trainer.algorithm.lambd=0.5"))
+    assert "other settings: trainer.algorithm.lambd from 1.0 to 0.5." in caplog.text
+
+
 async def test_a_conversation_that_does_not_fit_is_counted_and_a_context_that_fits_none_is_refused(configure, caplog):
     result = await sft(configure("trainer.algorithm.max_seq_len=28", "trainer.epochs=1"))
     assert (result.metrics[0]["conversations/cut"], result.metrics[0]["tokens/trained"]) == (2, 5)

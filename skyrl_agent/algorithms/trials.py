@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from typing import Any
 
 from skyrl_agent.algorithms.config import AlgorithmConfig
 from skyrl_agent.algorithms.custom import RaisedError, custom_advantages, custom_loss, custom_reward, wrong
@@ -15,7 +16,7 @@ logger = logging.getLogger(__name__)
 def function_problems(config: AlgorithmConfig, task: Task | None, group_size: int) -> list[str]:
     rewards = [float(index % 2) for index in range(group_size)]
     episodes = [_made_up(task or Task("trial", "trial", "Say hello."), reward) for reward in rewards]
-    trials: list[tuple[bool, partial[object]]] = [
+    trials: list[tuple[bool, partial[Any]]] = [
         (config.has_custom_estimator, partial(custom_advantages, rewards, episodes, config)),
         (bool(config.reward_shaping), partial(custom_reward, rewards[-1], episodes[-1], config)),
         (config.has_custom_loss, partial(_try_loss, config)),

@@ -148,7 +148,9 @@ def _flattened(values: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]
 
 def _overridden(settings: _Settings, changes: _Settings) -> _Settings:
     for choice, options in _OPTIONS_OF.items():
-        if choice in settings and changes.get(choice, settings[choice]) != settings[choice]:
+        if choice in settings and (chosen := changes.get(choice, settings[choice])) != settings[choice]:
+            if choice.endswith("policy_loss_type") and {".", ":"} & set(str(chosen)):  # it may read any key
+                continue
             settings = {key: value for key, value in settings.items() if not key.startswith(options)}
     return _replaced(settings, changes)
 

@@ -1,7 +1,7 @@
 """Composes the config classes that live beside each component."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -93,11 +93,9 @@ class TrainerConfig(UpdateConfig, RunConfig):
     def _stale_tokens_are_corrected_for(cls, values: Any, build: ModelWrapValidatorHandler[Self]) -> Self:
         config = build(values)
         algorithm, correction = config.algorithm, config.algorithm.off_policy_correction
-        if (
-            config.fully_async.staleness
-            and algorithm.policy_loss_type != "rollout_is"
-            and not correction.tis_ratio_type
-        ):
+        has_declined = algorithm.has_custom_loss and "tis_ratio_type" in correction.model_fields_set
+        corrects_itself = algorithm.policy_loss_type == "rollout_is" or has_declined
+        if config.fully_async.staleness and not corrects_itself and not correction.tis_ratio_type:
             correction = correction.model_copy(update={"tis_ratio_type": "token"})
             algorithm = algorithm.model_copy(update={"off_policy_correction": correction})
             return config.model_copy(update={"algorithm": algorithm})
@@ -118,10 +116,10 @@ class Config(Section):
     def run_path(self) -> Path:
         return self.run_dir or Path("runs", self.trainer.project_name or "", self.trainer.run_name)
 
-    def with_model(self, path: str) -> Self:
-        policy = self.trainer.policy
-        policy = policy.model_copy(update={"model": policy.model.model_copy(update={"path": path})})
-        return self.model_copy(update={"trainer": self.trainer.model_copy(update={"policy": policy})})
+    def with_model(self, path: str, role: Literal["policy", "critic", "teacher"] = "policy") -> Self:
+        section = getattr(self.trainer, role)
+        section = section.model_copy(update={"model": section.model.model_copy(update={"path": path})})
+        return self.model_copy(update={"trainer": self.trainer.model_copy(update={role: section})})
 
     def for_imitation(self) -> Self:
         """Without what only reinforcement learning uses, so that `sft` can share its recipe and loads none of that."""

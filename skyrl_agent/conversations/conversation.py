@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,10 @@ from typing import Any, Self
 from skyrl_agent.episode import Message, Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.messages import InvalidRequestError, normalized
+
+# A template that opens the reasoning itself leaves a reply with only the closing tag.
+_UNOPENED = re.compile(r"((?:(?!<think>).)*?)</think>\n+(.*)", re.DOTALL)
+_TERMINUS_REFUSALS = ("Previous response had parsing errors", "ERROR!! NONE of the actions")
 
 
 @dataclass(frozen=True)
@@ -20,8 +25,8 @@ class Conversation(Task):
     """Compressed, since a whole dataset is held."""
     replies: int = 0
     reward: float | None = None
-    task_id: str | None = None
-    """Of the task that it was played on, if that is known."""
+    played_task: str | None = None
+    """The id or else the name of its task, if that is known."""
 
     @classmethod
     def of(
@@ -31,23 +36,27 @@ class Conversation(Task):
         tools: Sequence[Mapping[str, Any]] = (),
         *,
         reward: float | None = None,
-        task_id: str | None = None,
+        task: object = None,
     ) -> Self:
-        """A reply with a `weight` of 0 is context only."""
         try:
             plain = [normalized(message) for message in messages]
         except InvalidRequestError as error:
             raise UserError(f"{origin}: {error}. Mend or remove it.") from None
-        imitated = [
-            index
-            for index, message in enumerate(plain)
-            if index and message["role"] == "assistant" and messages[index].get("weight") != 0
-        ]
+        replies = [index for index, message in enumerate(plain) if index and message["role"] == "assistant"]
+        for index in replies:
+            if "reasoning_content" not in plain[index] and (found := _UNOPENED.fullmatch(plain[index]["content"])):
+                plain[index] |= {"reasoning_content": found[1].strip("\n"), "content": found[2]}
+        imitated = [index for index in replies if _is_worth_imitating(messages[index], plain[index + 1 : index + 2])]
         text = json.dumps([plain, list(tools), imitated]).encode()
         digest = hashlib.sha256(text).hexdigest()[:16]
-        return cls(digest, origin, "", None, zlib.compress(text, 1), len(imitated), reward, task_id)
+        return cls(digest, origin, "", None, zlib.compress(text, 1), len(imitated), reward, str(task) if task else None)
 
     def unpacked(self) -> tuple[list[Message], list[dict[str, Any]], list[int]]:
         """The messages, the tools, and the places of the replies to imitate."""
         messages, tools, imitated = json.loads(zlib.decompress(self.packed))
         return messages, tools, imitated
+
+
+def _is_worth_imitating(reply: Message, following: Sequence[Message]) -> bool:
+    is_refused = any(message["content"].startswith(_TERMINUS_REFUSALS) for message in following)
+    return reply.get("weight") != 0 and not reply.get("was_cut") and not is_refused

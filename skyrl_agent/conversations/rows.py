@@ -13,7 +13,7 @@ from skyrl_agent.episode import Limit, Message, Outcome
 from skyrl_agent.errors import UserError
 
 _COLUMNS = ("messages", "conversations")
-_OTHER_COLUMNS = ("system", "tools", "reward", "outcome", "limit", "tampering", "task_id")
+_OTHER_COLUMNS = ("system", "tools", "reward", "outcome", "limit", "tampering", "task_id", "task")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _ROWS_AT_ONCE = 256
 
@@ -24,7 +24,7 @@ def read_parquet(path: Path) -> Iterator[Conversation]:
             columns = [name for name in file.schema_arrow.names if name in (*_COLUMNS, *_OTHER_COLUMNS)]
             batches = file.iter_batches(_ROWS_AT_ONCE, columns=columns or None)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield conversation_of(f"{path}, row {number}", row)
+                yield conversation_of(f"{path}, row {number}", _without_nulls(row))
     except ValueError as error:
         raise UserError(f"{path}: cannot be read as parquet ({error}). Restore it, or move it away.") from None
 
@@ -57,7 +57,9 @@ def conversation_of(origin: str, row: Any) -> Conversation:
     tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     if row.get("outcome") == Outcome.FAILED or row.get("tampering"):
         messages = []
-    return Conversation.of(origin, messages, tools, reward=_reward(origin, row), task_id=row.get("task_id"))
+    return Conversation.of(
+        origin, messages, tools, reward=_reward(origin, row), task=row.get("task_id") or row.get("task")
+    )
 
 
 def _reward(origin: str, row: dict[str, Any]) -> float | None:
@@ -71,7 +73,7 @@ def _objects(origin: str, what: str, value: Any) -> list[dict[str, Any]]:
     value = parsed(f"{origin}, {what}", value) if isinstance(value, str) else value
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise UserError(f"{origin}: its {what} must be a list of objects. Mend or remove it.")
-    return [_without_nulls(item) for item in value]
+    return value
 
 
 def _without_nulls(value: Any) -> Any:
@@ -82,7 +84,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _message(turn: dict[str, Any]) -> Message:
-    role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+    role, content = turn.get("role") or turn.get("from"), turn.get("content") or turn.get("value")
     if role == "function_call":
         return turn | {"role": "assistant", "content": f"<tool_call>\n{content}\n</tool_call>"}
     reasoning = turn.get("reasoning_content") or turn.get("reasoning")

@@ -1,7 +1,6 @@
 """Finds the conversations that `data.train_data` names, and keeps those worth imitating."""
 
 import logging
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,15 @@ from skyrl_agent.schema import expanded
 
 logger = logging.getLogger(__name__)
 
-_TRAJECTORY = re.compile(r"(?:.*\.)?trajectory(?:\.cont-\d+)?\.json")
+_TRAJECTORY = re.compile(r"trajectory(?:\.cont-\d+)?\.json")
+_SUFFIXES = (".parquet", ".jsonl", ".json")
+_SETTINGS = (
+    "config.json",
+    "lock.json",
+    "result.json",
+    "dataset_info.json",
+    "dataset_infos.json",
+)  # of a job or dataset
 _KINDS = "a run folder, Harbor trajectories, or conversations in .parquet, .jsonl or .json files"
 
 
@@ -44,7 +51,7 @@ def load_conversations(sources: Sequence[str], min_reward: float | None) -> list
 def _read_source(source: str) -> Iterator[Conversation]:
     path = expanded(source)
     try:
-        if not (files := _files_in(path) if path.is_dir() else [path] * path.exists()):
+        if not (files := list(_files_in(path)) if path.is_dir() else [path] * path.exists()):
             raise UserError(f"{source}: {'holds no conversations' if path.exists() else 'not found'}. Give {_KINDS}.")
         for file in files:
             yield from _read_file(file)
@@ -52,25 +59,28 @@ def _read_source(source: str) -> Iterator[Conversation]:
         raise UserError(f"{error.filename or source}: cannot be read: {error.strerror or error}.") from None
 
 
-def _files_in(folder: Path) -> list[Path]:
-    episodes: list[Path] = []
-    others: list[Path] = []
-    for parent, folders, names in os.walk(folder):
+def _files_in(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in folder.walk():
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         if "run.json" in names:
             folders.clear()
-            episodes += _episode_files(Path(parent))
+            yield from _episode_files(parent)
+        elif "config.json" in names and {"agent", "steps"} & set(folders):  # a trial: its other files are logs
+            folders.clear()
+            yield from sorted(path for path in parent.glob("**/agent/*.json") if _TRAJECTORY.fullmatch(path.name))
         else:
-            others += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
-    # Beside trajectories, other files are the agents' own logs.
-    trajectories = [path for path in others if _TRAJECTORY.fullmatch(path.name)]
-    return episodes + (trajectories or [path for path in others if path.suffix in (".parquet", ".jsonl")])
+            wanted = (name for name in names if name[0] != "." and name.endswith(_SUFFIXES) and name not in _SETTINGS)
+            yield from (parent / name for name in sorted(wanted))
 
 
 def _episode_files(run_dir: Path) -> list[Path]:
     """A training run's evaluations stay held out."""
-    is_evaluation = read_manifest(run_dir / "run.json").get("identity", {}).get("command") == "eval"
-    return sorted(run_dir.glob(f"episodes/step_*_{'eval' if is_evaluation else 'train'}.parquet"))
+    if read_manifest(run_dir / "run.json").get("identity", {}).get("command") != "eval":
+        return sorted(run_dir.glob("episodes/step_*_train.parquet"))
+    own, later = (sorted(run_dir.glob(f"{inner}episodes/step_*_eval.parquet")) for inner in ("", "evals/*/"))
+    if own and later:
+        logger.warning("%s holds later evaluations, which are not read. Name it too to use them.", run_dir / "evals")
+    return own or later
 
 
 def _read_file(path: Path) -> Iterator[Conversation]:

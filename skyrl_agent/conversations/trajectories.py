@@ -1,6 +1,5 @@
 """Harbor's trajectory files, as the conversations that the model had."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +21,20 @@ def conversation_of_trajectory(path: Path, trajectory: dict[str, Any]) -> Conver
             if "context_management" in (step.get("extra") or {}):  # what the model saw next is not in this file
                 break
             messages += _messages(step, parser)
-        own = trajectory.get("extra") or {}
-        is_graded, reward = _trial_reward(path, own)
-        messages = messages if is_graded and not own.get("tampering") else []
+        known = {"reward": None} | (trajectory.get("extra") or {})
+        if "reward" in (trajectory.get("extra") or {}):
+            is_graded = known["reward"] is not None
+        elif (result := _trial_result(path)) is None:
+            is_graded = True  # a trajectory on its own says nothing of its reward
+        else:
+            known |= {"reward": _reward(result), "task_id": str(result.get("task_name", "")).rpartition("/")[2]}
+            is_graded = known["reward"] is not None
         tools = agent.get("tool_definitions") or ()
-        return Conversation.of(str(path), messages, tools, reward=reward, task_id=own.get("task_id"))
+        if agent["name"] == "mini-swe-agent" and not tools and any(message.get("tool_calls") for message in messages):
+            tools = [_mini_swes_tool()]
+        messages = messages if is_graded and not known.get("tampering") else []
+        reward = known["reward"] and float(known["reward"])
+        return Conversation.of(str(path), messages, tools, reward=reward, task=known.get("task_id"))
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise UserError(f"{path}: is not a Harbor trajectory ({error!r}). Restore it, or move it away.") from None
 
@@ -34,10 +42,11 @@ def conversation_of_trajectory(path: Path, trajectory: dict[str, Any]) -> Conver
 def _messages(step: dict[str, Any], parser: str | None) -> list[Message]:
     if step["source"] != "agent":
         return [{"role": step["source"], "content": step["message"]}]
+    reasoning = step.get("reasoning_content")
     reply: Message = {
         "role": "assistant",
         "content": step["message"],
-        "reasoning_content": step.get("reasoning_content"),
+        "reasoning_content": None if reasoning == step["message"] else reasoning,  # Harbor may copy one to the other
         "weight": int(not step.get("is_copied_context") and step.get("llm_call_count") != 0),
     }
     calls = step.get("tool_calls") or []
@@ -67,13 +76,29 @@ def _as_written(message: str, calls: list[dict[str, Any]], parser: str) -> str:
     )
 
 
-def _trial_reward(path: Path, own: dict[str, Any]) -> tuple[bool, float | None]:
-    """False for a trial that has a result and no reward. A trajectory on its own may have neither."""
-    if "reward" in own:
-        return own["reward"] is not None, own["reward"] and float(own["reward"])
-    with suppress(FileNotFoundError):
-        file = path.absolute().parent.parent / "result.json"
-        rewards = (parsed(str(file), file.read_bytes()).get("verifier_result") or {}).get("rewards") or {}
-        reward = rewards.get("reward", next(iter(rewards.values())) if len(rewards) == 1 else None)
-        return reward is not None, reward and float(reward)
-    return True, None
+def _trial_result(path: Path) -> dict[str, Any] | None:
+    """None outside a trial's folder, and empty for a trial that never ended."""
+    if (trial := trial_folder(path)) is None:
+        return None
+    file = trial / "result.json"
+    return dict(parsed(str(file), file.read_bytes())) if file.exists() else {}
+
+
+def trial_folder(trajectory: Path) -> Path | None:
+    """It is TRIAL/agent/trajectory.json, or TRIAL/steps/NAME/agent/trajectory.json."""
+    agent = trajectory.absolute().parent
+    trial = agent.parents[2] if agent.parent.parent.name == "steps" else agent.parent
+    is_trial = agent.name == "agent" and any((trial / name).exists() for name in ("result.json", "config.json"))
+    return trial if is_trial else None
+
+
+def _reward(result: dict[str, Any]) -> Any:
+    rewards = (result.get("verifier_result") or {}).get("rewards") or {}
+    return rewards.get("reward", next(iter(rewards.values())) if len(rewards) == 1 else None)
+
+
+def _mini_swes_tool() -> dict[str, Any]:
+    """Harbor's file leaves it out, though the model saw it."""
+    from minisweagent.models.utils.actions_toolcall import BASH_TOOL
+
+    return dict(BASH_TOOL)

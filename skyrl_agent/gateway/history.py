@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from skyrl_agent.episode import Message
-from skyrl_agent.gateway.messages import identity, normalized
+from skyrl_agent.gateway.messages import identity, normalized, unsent_parts
 from skyrl_agent.gateway.template import Tools
 from skyrl_agent.tokens import ROOT, common_prefix_length
 
@@ -17,6 +17,7 @@ class _Node:
     following: dict[Hashable, "_Node"] = field(default_factory=dict)
     segment: int | None = None
     """Set where the conversation ends in a sampled reply: the latest one with that text."""
+    unsent: Message = field(default_factory=dict)
 
     def after(self, key: Hashable) -> "_Node":
         return self.following.setdefault(key, _Node())
@@ -26,6 +27,8 @@ class _Node:
 class Conversation:
     messages: list[Message]
     """Normalized."""
+    transcript: list[Message]
+    """The same, with what the harness dropped from each reply."""
     _as_sent: list[Message]
     _nodes: list[_Node]
     """One for the tools, then one for each message."""
@@ -37,6 +40,11 @@ class Conversation:
                 return segment, count
         return ROOT, 0
 
+    def followed_by(self, reply: Message, *, was_cut: bool) -> list[Message]:
+        """The transcript with `reply`."""
+        unsent = self._nodes[-1].after(identity(reply)).unsent = unsent_parts(reply, was_cut=was_cut)
+        return [*self.transcript, reply | unsent]
+
     def remember(self, reply: Message, segment: int) -> None:
         self._nodes[-1].after(identity(reply)).segment = segment
 
@@ -44,7 +52,7 @@ class Conversation:
 class History:
     def __init__(self) -> None:
         self._root = _Node()
-        self._latest = Conversation([], [], [self._root])
+        self._latest = Conversation([], [], [], [self._root])
 
     def read(self, messages: Sequence[Message], tools: Tools) -> Conversation:
         latest, start = self._latest, self._root.after(json.dumps(tools, sort_keys=True))
@@ -54,5 +62,6 @@ class History:
         for message in new:
             nodes.append(nodes[-1].after(identity(message)))
         as_sent = latest._as_sent[:known] + [dict(message) for message in messages[known:]]
-        self._latest = Conversation(latest.messages[:known] + new, as_sent, nodes)
+        whole = [message | node.unsent for message, node in zip(new, nodes[known + 1 :], strict=True)]
+        self._latest = Conversation(latest.messages[:known] + new, latest.transcript[:known] + whole, as_sent, nodes)
         return self._latest

@@ -56,6 +56,12 @@ def without_reasoning(message: Message) -> Message:
     return kept | {"content": _LEADING_REASONING.sub("", message["content"]).lstrip("\n")}
 
 
+def unsent_parts(reply: Message, *, was_cut: bool) -> Message:
+    """What a harness may not send back of a reply, and an episode's record keeps."""
+    parts = {"reasoning_content": reply.get("reasoning_content"), "was_cut": was_cut}
+    return {name: value for name, value in parts.items() if value}
+
+
 def decoded_arguments(arguments: str) -> Any:
     try:
         return json.loads(arguments)

@@ -6,7 +6,7 @@ from typing import Any, override
 
 from skyrl_agent.episode import Limit, Message, Usage
 from skyrl_agent.gateway.config import GatewayConfig
-from skyrl_agent.gateway.messages import identity, normalized, with_stop_text, without_reasoning
+from skyrl_agent.gateway.messages import identity, normalized, unsent_parts, with_stop_text, without_reasoning
 from skyrl_agent.gateway.server import BaseGateway
 from skyrl_agent.gateway.session import BaseSession, Reply, SessionRules
 from skyrl_agent.gateway.template import Tools
@@ -19,6 +19,7 @@ class RelaySession(BaseSession):
         self._upstream = upstream
         self._keep_reasoning = keep_reasoning
         self._originals: dict[int, Message] = {}  # by the conversation up to each
+        self._unsent: dict[int, Message] = {}
 
     @override
     async def reply(
@@ -51,8 +52,12 @@ class RelaySession(BaseSession):
         if keeps_stop:
             message["content"] = with_stop_text(message["content"], stop, was_cut=answer.was_cut)
         kept = {name: original[name] for name in ("reasoning", "reasoning_content") if original.get(name)}
-        self._originals[_followed_by(keys[-1], identity(message))] = {"content": message["content"], **kept}
-        self.messages, self.tools = [*messages, message], tuple(tools)
+        key = _followed_by(keys[-1], identity(message))
+        self._originals[key] = {"content": message["content"], **kept}
+        keys.append(key)
+        self._unsent[key] = unsent_parts(message, was_cut=answer.was_cut)
+        self.messages = [each | self._unsent.get(own, {}) for own, each in zip(keys, [*messages, message], strict=True)]
+        self.tools = tuple(tools)
         so_far = self.reported_usage or Usage()
         self.reported_usage = Usage(
             so_far.calls + 1, so_far.prompt_tokens + answer.prompt_tokens, so_far.reply_tokens + answer.reply_tokens

@@ -195,7 +195,7 @@ class Session(BaseSession):
             self._context_end = segment
         if self._keep_reasoning or "reasoning_content" not in message:
             conversation.remember(message, segment)
-        self.messages, self.tools = [*conversation.messages, message], tuple(tools)
+        self.messages, self.tools = conversation.followed_by(message, was_cut=was_cut), tuple(tools)
         return Reply(message, was_cut, len(prompt_ids), len(completion.token_ids))
 
     def _ids_through(self, segment: int) -> list[int]:

@@ -80,12 +80,13 @@ class ChatTemplate:
         else:
             bare = self._render([question, {"role": "assistant", "content": _REPLY_MARK}], tools)
             opening = bare.partition(_REPLY_MARK)[0].removeprefix(prompt) if bare.startswith(prompt) else ""
-        text = self._render([question, said | {"content": _REPLY_MARK + said["content"]}, question], tools)
+        text = self._render([question, said | {"content": _REPLY_MARK}, question], tools)
         text = text.partition(_REPLY_MARK)[2]
         if not (end_of_turn := self._stop_text.search(text)):
             raise ValueError("the model's chat template does not end a reply with a token that the model stops at")
         text = text[: end_of_turn.end()]
-        return self._encode(opening + (text if said["content"] else text.lstrip("\n")))
+        content = _marked(said["content"], self._special_text)
+        return self._encode(opening + (content + text if content else text.lstrip("\n")))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         text: str = self._tokenizer.backend_tokenizer.decode(list(token_ids), skip_special_tokens=False)

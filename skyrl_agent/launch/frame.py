@@ -16,7 +16,6 @@ from skyrl_agent.gateway.export_template import trained_with
 from skyrl_agent.redaction import RedactingFormatter
 from skyrl_agent.rollout.environment import Environment, HasLifecycle
 from skyrl_agent.runs.checkpoints import saved_steps, step_folder
-from skyrl_agent.runs.folder import MODEL_KEY
 from skyrl_agent.runs.metrics import Metrics
 from skyrl_agent.schema import expanded
 from skyrl_agent.scores.score import Settings
@@ -36,15 +35,17 @@ class Result:
 
 
 def from_last_export(config: Config) -> Config:
-    """A run folder given as the model stands for the last model that the run exported."""
-    run_dir = expanded(config.trainer.policy.model.path)
-    if not os.path.isfile(run_dir / "run.json"):  # noqa: PTH113  (a hub name may be no path at all)
-        return config
-    if not (steps := saved_steps(run_dir / "exports")):
-        raise UserError(
-            f"{MODEL_KEY}: the run in {run_dir} has no export in it. Finish it, or give an export's folder."
-        )
-    return config.with_model(str(step_folder(run_dir / "exports", steps[-1])))
+    """A run folder given as a model stands for the last model that the run exported."""
+    for role in ("policy", "critic", "teacher"):
+        run_dir = expanded(getattr(config.trainer, role).model.path or os.devnull)
+        if os.path.isfile(run_dir / "run.json"):  # noqa: PTH113  (a hub name may be no path at all)
+            if not (steps := saved_steps(run_dir / "exports")):
+                raise UserError(
+                    f"trainer.{role}.model.path: the run in {run_dir} has no export in it. "
+                    "Finish it, or give an export's folder."
+                )
+            config = config.with_model(str(step_folder(run_dir / "exports", steps[-1])), role)
+    return config
 
 
 def running(environment: Environment, upcoming: Iterable[Task]) -> AbstractAsyncContextManager[None]:

@@ -40,7 +40,7 @@ async def sft(config: Config, progress: Progress | None = None) -> Result:
     """Imitate the conversations in `data.train_data`, or go on with the run in `run_dir`."""
     quiet_dependencies()
     progress = StallWatch(progress or Progress(), config.trainer.stall_warning_seconds)
-    config = from_last_export(config).for_imitation()
+    config = from_last_export(config.for_imitation())
     settings = config.trainer
     environment = create_environment(config, config.run_path)
     progress.working("reading the conversations")
@@ -111,8 +111,8 @@ def _conversations(config: Config) -> Sequence[Task]:
 
 
 def _warn_if_seen(conversations: Sequence[Conversation], held_out: Sequence[Task]) -> None:
-    played = {conversation.task_id for conversation in conversations}
-    if seen := [task.name for task in held_out if task.id in played]:
+    played = {conversation.played_task for conversation in conversations}
+    if seen := [task.name for task in held_out if played & {task.id, task.name}]:
         logger.warning(
             "data.train_data holds episodes of %d of the tasks in data.val_data, such as %s, so their scores are not "
             "held out. Collect the episodes on other tasks.",

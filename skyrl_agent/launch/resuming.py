@@ -22,6 +22,7 @@ def identity(command: str, config: Config, tasks: Sequence[Task], held_out: Sequ
         "command": command,
         MODEL_KEY: config.trainer.policy.model.path,
         **({"the digest of the model's weights": weights} if weights else {}),
+        **({"trainer.critic.model.path": critic} if (critic := config.trainer.critic.model.path) else {}),
         "data.train_data": summary(tasks, "conversations" if command == "sft" else "tasks"),
         **({"data.val_data": summary(held_out)} if held_out else {}),
         "trainer.train_batch_size": config.trainer.train_batch_size,

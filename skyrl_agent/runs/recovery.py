@@ -36,9 +36,14 @@ class Conditions:
     defaults: dict[str, Any] = field(default_factory=dict)
     """By key. A run that was stored before a key existed had it at this value."""
 
-    def matches(self, kind: str, stored: dict[str, Any]) -> bool:
+    def matches(self, kind: str, stored: Any) -> bool:
+        return not self.changes(kind, stored) if isinstance(stored, dict) else bool(stored == self.settings[kind])
+
+    def changes(self, kind: str, stored: dict[str, Any]) -> list[str]:
         settings = self.settings[kind]
-        return bool({key: value for key, value in self.defaults.items() if key in settings} | stored == settings)
+        before = {key: value for key, value in self.defaults.items() if key in settings} | stored
+        keys = sorted(key for key in before | settings if before.get(key, "unset") != settings.get(key, "unset"))
+        return [f"{key} from {before.get(key, 'unset')} to {settings.get(key, 'unset')}" for key in keys]
 
 
 def recover(run_dir: Path, start: int, now: Conditions) -> Counter[int]:
@@ -50,6 +55,8 @@ def recover(run_dir: Path, start: int, now: Conditions) -> Counter[int]:
     # After a fall back to an older checkpoint, the steps in between may have had yet other settings.
     stored = before.get("settings", {}) if start >= before.get("since", 0) else {}
     same = {kind for kind in now.settings if kind in stored and now.matches(kind, stored[kind])}
+    if start and "update" in stored and "update" in now.settings and "update" not in same:
+        logger.warning("The run goes on with other settings: %s.", "; ".join(now.changes("update", stored["update"])))
 
     newest = start
     if is_unchanged := {"train", "update"} <= same:

@@ -30,7 +30,7 @@ class ValueScorer(Scorer):
 
     def __init__(self, model: Any, device: torch.device, *, uses_trees: bool, bf16: bool) -> None:
         super().__init__(model, device, uses_trees=uses_trees, bf16=bf16)
-        self.model = model.base_model
+        self.model = model.model if model.base_model is model else model.base_model  # Llama 4 names no body
         # Zeros are the same on every rank, and add no noise to the first advantages.
         self.value_head = nn.Parameter(torch.zeros(model.get_output_embeddings().weight.shape[1]))
 

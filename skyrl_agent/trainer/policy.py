@@ -90,10 +90,11 @@ class Policy:
         return self._finish_step(self.update().imitate(trees))
 
     def update(self) -> Update:
-        config = self.config
+        config, score = self.config, partial(self._placed.score, temperature=self._temperature)
         return Update(
             config,
-            score=partial(self._placed.score, temperature=self._temperature),
+            score=score,
+            score_with_entropy=score,
             score_reference=self._score_reference if config.algorithm.needs_reference else None,
             apply_gradient=partial(self._apply_gradient, self._optimizer),
             rates=self._rates(config.policy.optimizer_config, config.policy_mini_batch_size),
@@ -188,9 +189,9 @@ class Policy:
         with self._adapters.switched_off():
             return self._placed.score(pack, self._temperature)
 
-    def _apply_gradient(self, optimizer: Optimizer, rate: float) -> float | None:
+    def _apply_gradient(self, optimizer: Optimizer, rate: float | None = None) -> float | None:
         self.is_mid_step = True
-        return optimizer.apply_gradient(rate)
+        return optimizer.apply_gradient(optimizer.config.lr if rate is None else rate)
 
     def _move(self, device: torch.device, *, weights: bool, rest: bool) -> None:
         if self.device.type == "cpu":

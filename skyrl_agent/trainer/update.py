@@ -35,17 +35,18 @@ class TrainedScore(Protocol):
 @dataclass(frozen=True)
 class Update:
     config: UpdateConfig
-    score: TrainedScore
+    score: Score
     score_reference: Score | None
-    apply_gradient: Callable[[float], float | None]
-    """Takes the rate. Returns the gradient's norm, or None if it was not finite and so was not applied."""
+    apply_gradient: Callable[..., float | None]
+    """Takes the rate, if there are `rates`. Returns the gradient's norm, or None if it was not finite."""
     cost: PassCost
     uses_trees: bool
     mask_overlong: bool
     version: int
     abandoned: threading.Event
-    rates: StepRates
     max_reply_tokens: int | None = None
+    rates: StepRates | None = None
+    score_with_entropy: TrainedScore | None = None
     critic: CriticUpdate | None = None
     teacher: Passes | None = None
 
@@ -64,7 +65,7 @@ class Update:
         norms: list[float | None] = []
         for objective in objectives * config.update_epochs_per_batch:
             self.backward(objective, totals, may_abandon=not norms)
-            norms.append(self.apply_gradient(self.rates.of(len(norms))))
+            norms.append(self._apply(len(norms)))
         metrics = self._metrics([e.tree for group in groups for e in group.graded], objectives, totals, norms)
         if self.critic:
             metrics |= self.critic.run(_mini_batches(samples, config.critic_batch), config.update_epochs_per_batch)
@@ -75,11 +76,11 @@ class Update:
         batch = build_mini_batch([Sample(tree, 1.0) for tree in trees], self.config.algorithm, self.version)
         objective, totals = Likelihood(batch, self.passes.packs(batch.branches), self.config.algorithm), Totals()
         self.backward(objective, totals)
-        rates = replace(self.rates, updates_per_step=1)
-        metrics = self._metrics(trees, [objective], totals, [self.apply_gradient(rates.of(0))])
+        once = replace(self, rates=self.rates and replace(self.rates, updates_per_step=1))
+        metrics = once._metrics(trees, [objective], totals, [once._apply(0)])
         metrics.pop("teacher/kl", None)
         unmeasured = dict.fromkeys(("policy/clip_fraction", "policy/kl", "policy/logprob_gap"))
-        return metrics | unmeasured | {"policy/lr": rates.of(0)}
+        return metrics | unmeasured
 
     def samples(self, groups: Sequence[Group], taught: TeacherLogprobs | None = None) -> list[list[Sample]]:
         """Each group's, with all that depends on the whole batch or on another model."""
@@ -110,10 +111,15 @@ class Update:
             self.passes.fill(objective.latest_logprobs, objective.split_packs(), may_abandon=may_abandon)
 
         def loss_of(pack: Pack) -> Tensor:
-            return objective.loss(pack, self.score(pack, on_entropy=totals.add_entropy), totals)
+            measuring = self.score_with_entropy
+            logprobs = measuring(pack, on_entropy=totals.add_entropy) if measuring else self.score(pack)
+            return objective.loss(pack, logprobs, totals)
 
         self.passes.backward(objective.packs, loss_of, may_abandon=may_abandon)
         objective.meets_old_weights = False
+
+    def _apply(self, index: int) -> float | None:
+        return self.apply_gradient(self.rates.of(index)) if self.rates else self.apply_gradient()
 
     def _with_token_advantages(self, samples: list[Sample]) -> list[Sample]:
         algorithm = self.config.algorithm
@@ -149,8 +155,8 @@ class Update:
             "policy/grad_norm": fmean(applied) if applied else None,
             "policy/clip_fraction": clipped / terms if terms and not self.config.algorithm.has_custom_loss else None,
             "policy/kl": kl / terms if terms and self.score_reference else None,
-            "policy/entropy": entropy / terms if terms else None,
-            "policy/lr": self.rates.of(len(norms) - 1) if applied else None,
+            "policy/entropy": entropy / terms if terms and self.score_with_entropy else None,
+            "policy/lr": self.rates.of(len(norms) - 1) if applied and self.rates else None,
             "policy/logprob_gap": gap / compared if compared else None,
             "policy/updates": len(applied),
             "policy/nonfinite_updates": len(norms) - len(applied),

@@ -218,3 +218,11 @@ def test_a_recipe_that_was_saved_under_almost_its_name_is_offered(tmp_path):
     (tmp_path / "Mine.yaml.txt").write_text("extends: quickstart")
     with pytest.raises(UserError, match=r"Did you mean .*/Mine\.yaml\.txt\?"):
         load_config(tmp_path / "mine.yaml")
+
+
+def test_a_users_loss_keeps_the_recipes_keys_and_may_decline_tis():
+    own = ["trainer.algorithm.policy_loss_type=mine:loss", "trainer.fully_async.enabled=true"]
+    algorithm = load_config("dapo", own).trainer.algorithm
+    assert (algorithm.clip_ratio_c, algorithm.off_policy_correction.tis_ratio_type) == (10, "token")
+    declined = load_config("dapo", [*own, "trainer.algorithm.off_policy_correction.tis_ratio_type=none"])
+    assert declined.trainer.algorithm.off_policy_correction.tis_ratio_type is None

@@ -91,3 +91,11 @@ async def test_a_reply_of_weight_0_is_context_only(tokenizer):
 async def test_only_whole_replies_that_fit_are_kept(max_seq_len, count):
     tree = await encoded(tiny_tokenizer(), turns("Q", "A", "R", "B"), max_seq_len=max_seq_len)
     assert trained(tiny_tokenizer(), tree) == ["A<|im_end|>", "B<|im_end|>"][:count]
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [("Hm.</think>\n\nA", "<think>\nHm.\n</think>\n\nA"), ("grep '</think>' f", "grep '</think>' f")],
+)
+async def test_a_closing_tag_with_no_opening_one(tokenizer, reply, expected):
+    assert trained(tokenizer, await encoded(tokenizer, turns("Q", reply))) == [expected + "<|im_end|>"]

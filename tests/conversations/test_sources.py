@@ -61,6 +61,21 @@ def test_parquet_adds_no_arguments_to_a_tool_call(tmp_path):
     assert tools == [TOOL]
 
 
+def test_a_folder_gives_every_kind_of_file_and_json_keeps_its_nulls(tmp_path):
+    call = {"function": {"name": "f", "arguments": {"a": None}}}
+    for suffix in (".json", ".jsonl", ".parquet"):
+        write(tmp_path / f"a{suffix}", [{"messages": [CHAT[1], {"role": "assistant", "content": suffix}]}])
+    assert last_replies(tmp_path) == [".json", ".jsonl", ".parquet"]
+    file = write(tmp_path / "b.jsonl", [{"messages": [CHAT[1], {"role": "assistant", "tool_calls": [call]}]}])
+    assert load_conversations([file], 1)[0].unpacked()[0][1]["tool_calls"][0]["function"]["arguments"] == '{"a": null}'
+
+
+def test_replies_that_were_cut_or_refused_are_context_only(tmp_path):
+    refusal = {"role": "user", "content": "Previous response had parsing errors:"}
+    messages = [CHAT[1], CHAT[2] | {"was_cut": True}, CHAT[1], CHAT[2], refusal, CHAT[2]]
+    assert load_conversations([write(tmp_path / "a.jsonl", [{"messages": messages}])], 1)[0].unpacked()[2] == [5]
+
+
 def played(reward, text, limit=None, tampering=None):
     made = episode(reward, limit=limit)
     messages = [CHAT[1], {"role": "assistant", "content": text}]
@@ -85,27 +100,39 @@ def test_a_run_gives_its_rewarded_episodes_and_a_training_run_keeps_its_evaluati
 
 
 def test_a_harbor_jobs_trajectories_are_filtered_by_their_trials_rewards(tmp_path):
-    results = {"a": {"rewards": {"reward": 1}}, "b": {"rewards": {"reward": 0}}, "c": None}
+    results = {
+        "a": {"rewards": {"reward": 1}},
+        "b": {"rewards": {"reward": 0}},
+        "c": None,
+        "d": "unfinished",
+        "e": {"rewards": {"reward": 0}},
+    }
     call = {"tool_call_id": "1", "function_name": "bash", "arguments": {"command": "ls"}}
     for name, result in results.items():
-        (agent := tmp_path / name / "agent").mkdir(parents=True)
+        (agent := tmp_path / name / ("steps/one/agent" if name == "e" else "agent")).mkdir(parents=True)
         observation = {"results": [{"source_call_id": "1", "content": "x.txt"}]}
         steps = [
             {"source": "user", "message": "Q"},
             {"source": "agent", "message": "", "tool_calls": [call], "observation": observation},
-            {"source": "agent", "message": name},
+            {"source": "agent", "message": name, "reasoning_content": name},
             {"source": "system", "message": "Summarized.", "extra": {"context_management": {}}},
             {"source": "agent", "message": "in a context that the file lacks"},
         ]
         trajectory = {"agent": {"name": "other", "tool_definitions": [TOOL]}, "steps": steps}
         (agent / "trajectory.json").write_text(json.dumps(trajectory))
         (agent / "session.jsonl").write_text("an agent's own log")
-        (agent.parent / "result.json").write_text(json.dumps({"verifier_result": result}))
+        (agent / "mini-swe-agent.trajectory.json").write_text('{"messages": [{"role": "exit"}]}')
+        (tmp_path / name / "config.json").write_text("{}")
+        if result != "unfinished":
+            (tmp_path / name / "result.json").write_text(json.dumps({"verifier_result": result, "task_name": "org/t"}))
+    (tmp_path / "result.json").write_text("{}")
+    assert load_conversations([str(tmp_path)], 1)[0].played_task == "t"
     assert last_replies(tmp_path) == ["a"]
-    assert last_replies(tmp_path, min_reward=None) == ["a", "b"]
+    assert last_replies(tmp_path, min_reward=None) == ["a", "b", "e"]
     messages, tools, imitated = load_conversations([str(tmp_path / "a/agent/trajectory.json")], 1)[0].unpacked()
     assert messages[1]["tool_calls"][0]["function"] == {"name": "bash", "arguments": '{"command": "ls"}'}
     assert (messages[2], tools, imitated) == ({"role": "tool", "content": "x.txt", "tool_call_id": "1"}, [TOOL], [1, 3])
+    assert messages[3] == {"role": "assistant", "content": "a"}
 
 
 @pytest.mark.parametrize(

@@ -215,3 +215,13 @@ async def test_the_budget_of_calls_closes_the_session():
     with pytest.raises(SessionClosedError):
         await session.reply([user("Q")])
     assert (len(engine.requests), session.limit, session.closed.is_set()) == (2, Limit.CALLS, True)
+
+
+@pytest.mark.parametrize("keep_reasoning", [True, False])
+async def test_the_record_keeps_the_reasoning_that_the_harness_dropped_and_marks_a_cut(keep_reasoning):
+    session, _ = opened(["<think>R1</think>A1", Cut("A2"), "A3"], keep_reasoning=keep_reasoning)
+    messages = [user("Q")]
+    for _ in range(3):
+        messages += [assistant((await session.reply(messages)).message["content"]), user("more")]
+    first, second = assistant("A1") | {"reasoning_content": "R1"}, assistant("A2") | {"was_cut": True}
+    assert session.messages[1::2] == [first, second, assistant("A3")]

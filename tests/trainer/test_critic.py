@@ -5,7 +5,11 @@ import torch
 from safetensors import safe_open
 
 from skyrl_agent.tokens import ROOT
+from skyrl_agent.trainer.branches import Branch
+from skyrl_agent.trainer.critic import ValueScorer
+from skyrl_agent.trainer.packing import pack_flat
 from tests.support.episodes import episode, group, linear_tree
+from tests.support.models import tiny_model
 from tests.trainer.algorithm_cases import CRITIC, GAE, batch, model, policy_for
 
 PPO = {"algorithm": GAE, "optimizer": {"lr": 1e-3}, "critic": CRITIC["critic"] | {"optimizer_config": {"lr": 1e-2}}}
@@ -69,3 +73,9 @@ def test_checkpoints_with_and_without_a_critic_load_in_either_kind_of_run(tmp_pa
         loaded.load(tmp_path / str(index), 1)
         torch.testing.assert_close(loaded.model.state_dict(), saved.model.state_dict(), atol=0, rtol=0)
     assert caplog.text.count("holds no critic") == 1
+
+
+def test_a_model_that_names_no_body_can_be_a_critic():
+    llama4 = tiny_model("llama4_text", num_local_experts=2, intermediate_size_mlp=16)
+    (pack,) = pack_flat([Branch([1, 2, 3], [1, 2], first_term=0)])
+    assert ValueScorer(llama4, torch.device("cpu"), uses_trees=False, bf16=False)(pack, 1).tolist() == [0, 0]

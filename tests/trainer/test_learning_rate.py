@@ -6,8 +6,10 @@ import torch
 from skyrl_agent.trainer.config import OptimizerConfig
 from skyrl_agent.trainer.learning_rate import learning_rate
 from skyrl_agent.trainer.policy import Policy
+from skyrl_agent.trainer.update import Update
 from tests.support.episodes import linear_tree
 from tests.support.models import flat_logprobs, tiny_model
+from tests.trainer.algorithm_cases import batch, policy_for
 from tests.trainer.cases import configured
 
 
@@ -41,3 +43,11 @@ def test_a_resumed_policy_goes_on_with_the_schedule(tmp_path):
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(second.model.state_dict(), expected.state_dict(), atol=5e-4, rtol=0)
+
+
+def test_an_update_needs_no_rates_and_no_entropy():
+    own, applied = policy_for({}).update(), []
+    parts = (own.cost, own.uses_trees, own.mask_overlong, own.version, own.abandoned)
+    update = Update(own.config, lambda pack: own.score(pack), own.score_reference, lambda: applied.append(1), *parts)
+    metrics = update.run(batch())
+    assert (applied, metrics["policy/lr"], metrics["policy/entropy"]) == ([1], None, None)
