@@ -6,8 +6,8 @@ trainer:
     model: {path: HuggingFaceTB/SmolLM2-360M-Instruct}
   algorithm: {advantage_estimator: none}
   policy:
-    optimizer_config: {lr: 3.0e-5, num_warmup_steps: 2, scheduler: linear}
-  epochs: 3
+    optimizer_config: {lr: 1.0e-5, num_warmup_steps: 2, scheduler: linear}
+  epochs: 4
 
 generator:
   n_samples_per_prompt: 6
