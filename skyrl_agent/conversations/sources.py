@@ -69,7 +69,9 @@ def _files_in(folder: Path) -> Iterator[Path]:
             folders.clear()
             yield from sorted(path for path in parent.glob("**/agent/*.json") if _TRAJECTORY.fullmatch(path.name))
         else:
-            wanted = (name for name in names if name[0] != "." and name.endswith(_SUFFIXES) and name not in _SETTINGS)
+            wanted = (
+                name for name in names if name[0] != "." and name.lower().endswith(_SUFFIXES) and name not in _SETTINGS
+            )
             yield from (parent / name for name in sorted(wanted))
 
 
@@ -84,11 +86,11 @@ def _episode_files(run_dir: Path) -> list[Path]:
 
 
 def _read_file(path: Path) -> Iterator[Conversation]:
-    if path.suffix == ".parquet":
+    if path.suffix.lower() == ".parquet":
         yield from read_parquet(path)
-    elif path.suffix == ".jsonl":
+    elif path.suffix.lower() == ".jsonl":
         yield from read_lines(path)
-    elif path.suffix != ".json":
+    elif path.suffix.lower() != ".json":
         raise UserError(f"{path}: is not a kind of file that can be imitated. Give {_KINDS}.")
     elif isinstance(content := parsed(str(path), path.read_bytes()), list):
         yield from (conversation_of(f"{path}, item {number}", row) for number, row in enumerate(content, 1))

@@ -35,7 +35,7 @@ def last_replies(*sources, min_reward=1.0):
     return [found.unpacked()[0][-1]["content"] for found in load_conversations(list(map(str, sources)), min_reward)]
 
 
-@pytest.mark.parametrize("suffix", [".parquet", ".jsonl", ".json"])
+@pytest.mark.parametrize("suffix", [".parquet", ".jsonl", ".json", ".JSONL"])
 @pytest.mark.parametrize(
     "row",
     [
