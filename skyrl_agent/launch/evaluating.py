@@ -19,6 +19,7 @@ from skyrl_agent.launch.frame import Result, dataset_names, logging_to, running,
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
+from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.runs.atomic import written
 from skyrl_agent.runs.checkpoints import Checkpoint, find_checkpoint
 from skyrl_agent.runs.fingerprints import changed_tasks, list_tasks, write_tasks
@@ -36,7 +37,9 @@ if TYPE_CHECKING:
 _SUBJECT = "subject"
 
 
-async def evaluate(config: Config, progress: Progress | None = None) -> Result:
+async def evaluate(
+    config: Config, progress: Progress | None = None, *, environment: Environment | None = None
+) -> Result:
     """Evaluate `trainer.policy.model.path` on `data.val_data`, or go on with such an evaluation that was cut short."""
     quiet_dependencies()
     progress = StallWatch(progress or Progress(), config.trainer.stall_warning_seconds)
@@ -51,7 +54,7 @@ async def evaluate(config: Config, progress: Progress | None = None) -> Result:
         [model, _files(model), config.generator.endpoint.base_url, config.data.val_data, config.trainer.seed, settings]
     )
     config = config.model_copy(update={"run_dir": _evaluation_dir(config, subject)})
-    environment = create_environment(config, config.run_path)
+    environment = environment or create_environment(config, config.run_path)
     progress.working("checking the run")
     with progress.watching():
         tasks = (await preflight(config, environment, trains=False)).held_out

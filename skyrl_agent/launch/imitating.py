@@ -25,6 +25,7 @@ from skyrl_agent.launch.resuming import identity, is_finished
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
+from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.rollout.schedule import Schedule
 from skyrl_agent.runs.fingerprints import check_tasks, list_tasks, write_tasks
 from skyrl_agent.runs.folder import RunFolder, uses_tools
@@ -36,13 +37,13 @@ from skyrl_agent.stalls import StallWatch
 logger = logging.getLogger(__name__)
 
 
-async def sft(config: Config, progress: Progress | None = None) -> Result:
+async def sft(config: Config, progress: Progress | None = None, *, environment: Environment | None = None) -> Result:
     """Imitate the conversations in `data.train_data`, or go on with the run in `run_dir`."""
     quiet_dependencies()
     progress = StallWatch(progress or Progress(), config.trainer.stall_warning_seconds)
     config = from_last_export(config.for_imitation())
     settings = config.trainer
-    environment = create_environment(config, config.run_path)
+    environment = environment or create_environment(config, config.run_path)
     progress.working("reading the conversations")
     with progress.watching():
         data = await preflight(config, environment, trains=True, load_conversations=_conversations)

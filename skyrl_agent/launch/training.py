@@ -22,6 +22,7 @@ from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
 from skyrl_agent.rollout.curriculum import Curriculum
 from skyrl_agent.rollout.draws import Draws
+from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.rollout.schedule import Schedule
 from skyrl_agent.runs.fingerprints import check_tasks, list_tasks, write_tasks
 from skyrl_agent.runs.folder import RunFolder, uses_tools
@@ -45,13 +46,13 @@ _SHAPE_UPDATES = (
 )
 
 
-async def train(config: Config, progress: Progress | None = None) -> Result:
+async def train(config: Config, progress: Progress | None = None, *, environment: Environment | None = None) -> Result:
     """Train, or go on with the run in `run_dir`."""
     quiet_dependencies()
     progress = StallWatch(progress or Progress(), config.trainer.stall_warning_seconds)
     config = from_last_export(config)
     settings = config.trainer
-    environment = create_environment(config, config.run_path)
+    environment = environment or create_environment(config, config.run_path)
     progress.working("checking the run")
     with progress.watching():
         data = await preflight(config, environment, trains=True)

@@ -1,0 +1,90 @@
+"""A user's agent, written as one function, as an Environment."""
+
+import hashlib
+import inspect
+import json
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, SupportsFloat
+
+from skyrl_agent.episode import Limit, Task, Verdict
+from skyrl_agent.errors import UserError
+from skyrl_agent.gateway.endpoint import Endpoint
+from skyrl_agent.gym.threads import in_own_thread
+
+type Agent = Callable[[Any, Endpoint], float | Verdict | Awaitable[float | Verdict]]
+
+_INSTRUCTION_KEYS = ("instruction", "prompt", "question")
+_REFUSALS = {"maximum context length": Limit.CONTEXT, "No running episode has this address": Limit.CALLS}
+
+
+@dataclass(frozen=True)
+class _GivenTask(Task):
+    given: Any = field(default=None, compare=False)
+
+
+class AgentEnvironment:
+    def __init__(self, agent: Agent, datasets: Mapping[str, Sequence[Any]]) -> None:
+        try:
+            inspect.signature(agent).bind(None, None)
+        except TypeError:
+            raise UserError("agent: must be a function of (task, endpoint) that returns a reward.") from None
+        self._agent = agent
+        self._datasets = {name: _tasks(name, given) for name, given in datasets.items()}
+
+    def load_tasks(self, sources: Sequence[str]) -> Sequence[Task]:
+        return [task for source in sources for task in self._datasets[source]]
+
+    async def prepare(self, tasks: Sequence[Task]) -> None:
+        """There is nothing to check."""
+
+    async def play(self, task: Task, endpoint: Endpoint) -> Verdict:
+        call = partial(self._agent, task.given if isinstance(task, _GivenTask) else task, endpoint)
+        try:
+            result = call() if inspect.iscoroutinefunction(self._agent) else await in_own_thread(call)
+            result = await result if inspect.isawaitable(result) else result
+        except Exception as error:
+            # As a failure, running into a limit would let the model dodge a 0.
+            if limit := _limit_behind(error):
+                return Verdict.graded(0, limit=limit)
+            raise
+        if isinstance(result, Verdict):
+            return result
+        if not isinstance(result, SupportsFloat):
+            raise UserError(f"the agent returned {type(result).__name__}. Return a number or a Verdict.")
+        return Verdict.graded(float(result))
+
+
+def _limit_behind(error: BaseException | None) -> Limit | None:
+    while error:
+        if limits := [limit for words, limit in _REFUSALS.items() if words in str(error)]:
+            return limits[0]
+        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+    return None
+
+
+def _tasks(dataset: str, given: Sequence[Any]) -> list[Task]:
+    """An id comes from a task's contents, so that a resumed run knows it again."""
+    tasks: list[Task] = []
+    copies = Counter[str]()
+    for number, item in enumerate(given):
+        if isinstance(item, Task):
+            tasks.append(item)
+            continue
+        try:
+            text = json.dumps(item, sort_keys=True, ensure_ascii=False)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"{dataset}[{number}]: {error}. Give text, a dictionary of plain values, or a Task."
+            ) from None
+        digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+        copies[digest] += 1
+        fields = item if isinstance(item, dict) else {"instruction": item}
+        instruction = next((fields[key] for key in _INSTRUCTION_KEYS if isinstance(fields.get(key), str)), text)
+        name = str(fields.get("name", f"{dataset}-{number}"))
+        tasks.append(_GivenTask(f"{digest}-{copies[digest]}", name, instruction, given=item))
+    if repeated := [key for key, count in Counter(task.id for task in tasks).items() if count > 1]:
+        raise UserError(f"{dataset}: two tasks have the id {repeated[0]}. Give each its own.")
+    return tasks

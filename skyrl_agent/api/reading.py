@@ -1,0 +1,80 @@
+"""A stored run, live or finished, for programs to read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from skyrl_agent.episode import Episode, Phase
+from skyrl_agent.errors import UserError
+from skyrl_agent.runs.checkpoints import saved_steps, step_folder
+from skyrl_agent.runs.episodes import read_episodes
+from skyrl_agent.runs.folder import read_metrics
+from skyrl_agent.runs.manifest import read_manifest
+from skyrl_agent.runs.metrics import Metrics
+from skyrl_agent.runs.scores import find_score
+from skyrl_agent.schema import expanded
+from skyrl_agent.scores import comparison
+from skyrl_agent.scores.score import Score
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredEpisode(Episode):
+    step: int
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class Run:
+    """Each member reads the folder anew, and none writes to it."""
+
+    path: Path
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """As it was stored, so it does not depend on the keys that this release has."""
+        try:
+            return dict(yaml.safe_load((self.path / "config.yaml").read_bytes()))
+        except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+            raise UserError(f"{self.path / 'config.yaml'}: cannot be read ({error}). Restore it.") from None
+
+    @property
+    def metrics(self) -> list[Metrics]:
+        return read_metrics(self.path)
+
+    @property
+    def model(self) -> Path | None:
+        """The last export."""
+        given = self.config["trainer"].get("export_path")
+        folder = Path(given) if given else self.path / "exports"
+        return step_folder(folder, steps[-1]) if (steps := saved_steps(folder)) else None
+
+    def episodes(self, step: int | None = None, phase: Phase | None = None) -> Iterator[StoredEpisode]:
+        """In the order of the run, and with one step's in memory at a time."""
+        if phase not in (None, "train", "eval"):
+            raise UserError(f"phase: must be 'train' or 'eval', not {phase!r}.")
+        phases: tuple[Phase, ...] = (phase,) if phase else ("train", "eval")
+        files = [(own, path) for own in phases for path in self.path.glob(f"episodes/step_[0-9]*_{own}.parquet")]
+        numbered = sorted(((int(path.name.split("_")[1]), own, path) for own, path in files), key=lambda file: file[0])
+        for number, own, path in numbered:
+            if step in (None, number):
+                yield from (StoredEpisode(**vars(episode), step=number, phase=own) for episode in read_episodes(path))
+
+    def score(self, step: int | None = None) -> Score:
+        """By default that of the last evaluation."""
+        return find_score(str(self.path) if step is None else f"{self.path}@{step}")
+
+
+def read_run(path: str | Path) -> Run:
+    folder = expanded(path)
+    if not (folder / "run.json").is_file():
+        raise UserError(f"{path}: is not a run folder. Give the run_dir of a train, sft or eval.")
+    read_manifest(folder / "run.json")  # refuses a later format
+    return Run(folder)
+
+
+def compare(first: Score, second: Score) -> comparison.Comparison:
+    """The second minus the first, paired by task."""
+    return comparison.compare(first, second)
