@@ -1,1 +1,1 @@
-"""The OpenAI-compatible endpoint that records every episode as a tree of tokens."""
+"""The endpoint, in OpenAI's and Anthropic's formats, that records every episode as a tree of tokens."""

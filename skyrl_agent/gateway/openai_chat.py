@@ -5,11 +5,12 @@ import secrets
 import time
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from skyrl_agent.episode import Message
 from skyrl_agent.gateway.messages import InvalidRequestError
-from skyrl_agent.gateway.session import BaseSession
+from skyrl_agent.gateway.session import BaseSession, ContextOverflowError, SessionClosedError
+from skyrl_agent.gateway.wire import Json, Stream, read
 
 
 class _ChatRequest(BaseModel):
@@ -21,11 +22,35 @@ class _ChatRequest(BaseModel):
     include_stop_str_in_output: bool | None = None
     """vLLM's name for keeping the stop text in the reply."""
     stream: bool | None = None
+    stream_options: Json | None = None
     n: int | None = None
 
 
+async def answer(session: BaseSession, body: bytes, model: str) -> Json | Stream:
+    request = read(_ChatRequest, body)
+    completion = await _complete(session, request, model)
+    if not request.stream:
+        return completion
+    return _stream(completion, with_usage=bool((request.stream_options or {}).get("include_usage")))
+
+
 async def complete_chat(session: BaseSession, body: bytes, model: str) -> dict[str, Any]:
-    request = _read(body)
+    """The whole completion, even if the request asks for a stream."""
+    return await _complete(session, read(_ChatRequest, body), model)
+
+
+def error_body(message: str, code: str) -> dict[str, Any]:
+    return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}
+
+
+def refusal(error: Exception) -> Json:
+    codes = {SessionClosedError: "episode_over", ContextOverflowError: "context_length_exceeded"}
+    return error_body(str(error), codes.get(type(error), "invalid_request"))
+
+
+async def _complete(session: BaseSession, request: _ChatRequest, model: str) -> Json:
+    if request.n not in (None, 1):
+        raise InvalidRequestError("n must be 1; send a request for each reply")
     stop = [request.stop] if isinstance(request.stop, str) else request.stop or []
     stop, keeps_stop = [text for text in stop if text], bool(request.include_stop_str_in_output)
     reply = await session.reply(request.messages, request.tools or (), stop, keeps_stop=keeps_stop)
@@ -44,20 +69,14 @@ async def complete_chat(session: BaseSession, body: bytes, model: str) -> dict[s
     }
 
 
-def error_body(message: str, code: str) -> dict[str, Any]:
-    return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}
-
-
-def _read(body: bytes) -> _ChatRequest:
-    try:
-        request = _ChatRequest.model_validate(json.loads(body))
-    except ValidationError as error:
-        detail = error.errors()[0]
-        raise InvalidRequestError(f"{'.'.join(map(str, detail['loc'])) or 'body'}: {detail['msg']}") from None
-    except ValueError as error:
-        raise InvalidRequestError(f"the body is not JSON: {error}") from None
-    if request.stream:
-        raise InvalidRequestError("streaming is not supported; send stream=false")
-    if request.n not in (None, 1):
-        raise InvalidRequestError("n must be 1; send a request for each reply")
-    return request
+def _stream(completion: Json, *, with_usage: bool) -> Stream:
+    (choice,) = completion["choices"]
+    message = choice["message"]
+    deltas: list[Json] = [{"role": "assistant", "content": ""}]
+    deltas += [{part: message[part]} for part in ("reasoning_content", "content") if message.get(part)]
+    deltas += [{"tool_calls": [{"index": index} | call]} for index, call in enumerate(message.get("tool_calls", ()))]
+    choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+    choices.append({"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]})
+    head = completion | {"object": "chat.completion.chunk", "choices": []}
+    chunks = [head | {"choices": [each], "usage": None} for each in choices] + [head] * with_usage
+    return Stream("".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"]))

@@ -1,34 +1,56 @@
 """The HTTP server that gives each episode an address of its own."""
 
 import asyncio
+import json
 import logging
 import secrets
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, override
 
 import uvicorn
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 from starlette.requests import ClientDisconnect
 
 from skyrl_agent.descriptors import allow_many_open_files
 from skyrl_agent.errors import RunError, UserError
+from skyrl_agent.gateway import anthropic_messages, openai_chat, openai_responses
 from skyrl_agent.gateway.activity import Activity
 from skyrl_agent.gateway.config import GatewayConfig
 from skyrl_agent.gateway.endpoint import Endpoint
 from skyrl_agent.gateway.messages import InvalidRequestError
-from skyrl_agent.gateway.openai_chat import complete_chat, error_body
 from skyrl_agent.gateway.session import BaseSession, ContextOverflowError, Session, SessionClosedError, SessionRules
 from skyrl_agent.gateway.template import ChatTemplate
+from skyrl_agent.gateway.wire import Json, Stream
 from skyrl_agent.inference.engine import Engine
 
 logger = logging.getLogger(__name__)
 
 # Longer than clients keep an idle connection, so that they never reuse one that we are closing.
 _KEEP_ALIVE_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class _Route:
+    answer: Callable[[BaseSession, bytes, str], Coroutine[Any, Any, Json | Stream]]
+    refusal: Callable[[Exception], Json]
+    samples: bool = True
+
+
+_ROUTES = {
+    "chat/completions": _Route(openai_chat.answer, openai_chat.refusal),
+    "responses": _Route(openai_responses.answer, openai_chat.refusal),
+    "responses/input_tokens": _Route(openai_responses.count_tokens, openai_chat.refusal, samples=False),
+    "messages": _Route(anthropic_messages.answer, anthropic_messages.refusal),
+    "messages/count_tokens": _Route(anthropic_messages.count_tokens, anthropic_messages.refusal, samples=False),
+}
+# Anthropic's clients add /v1 themselves, to an address that may already end in it.
+_ROUTES |= {f"v1/{path}": route for path, route in _ROUTES.items() if path.startswith("messages")}
 
 
 class BaseGateway[S: BaseSession](ABC):
@@ -40,8 +62,10 @@ class BaseGateway[S: BaseSession](ABC):
         self.activity = Activity()
         self._sessions: dict[str, S] = {}
         app = FastAPI(openapi_url=None)
-        app.add_route("/{secret}/v1/chat/completions", self._chat, methods=["POST"])
+        for path, route in _ROUTES.items():
+            app.add_route(f"/{{secret}}/v1/{path}", partial(self._serve, route), methods=["POST"])
         app.add_route("/{secret}/v1/models", self._models, methods=["GET"])
+        app.add_route("/{secret}/v1/turns/{most:int}", self._limit_turns, methods=["PUT"])
         self._server = _Server(
             uvicorn.Config(
                 app,
@@ -113,32 +137,44 @@ class BaseGateway[S: BaseSession](ABC):
     @abstractmethod
     def _create_session(self, rules: SessionRules, episode_id: str, seed: int | str) -> S: ...
 
-    async def _chat(self, request: Request) -> Response:
+    async def _serve(self, route: _Route, request: Request) -> Response:
         session = self._sessions.get(request.path_params["secret"])
         if session is None:
-            return _episode_over()
+            return _episode_over(route.refusal)
         try:
             body = await request.body()
-            if await session.hold() and await request.is_disconnected():  # its client gave up, and will ask again
-                return _episode_over()
-            return JSONResponse(await complete_chat(session, body, self._model))
+            if route.samples and await session.hold() and await request.is_disconnected():
+                raise ClientDisconnect  # its client gave up, and will ask again
+            if session.closed.is_set():
+                raise SessionClosedError
+            answer = await _while_connected(request, route.answer(session, body, self._model))
+            if isinstance(answer, Stream):
+                return Response(answer.text, media_type="text/event-stream")
+            return _json(answer)
         except (SessionClosedError, ClientDisconnect):
-            return _episode_over()
+            return _episode_over(route.refusal)
         except ContextOverflowError as error:
-            return JSONResponse(error_body(str(error), "context_length_exceeded"), 400)
+            return _json(route.refusal(error), 400)
         except InvalidRequestError as error:
             logger.warning("The gateway refused a request: %s", error)
-            return JSONResponse(error_body(str(error), "invalid_request"), 400)
+            return _json(route.refusal(error), 400)
         except Exception as error:  # our bug: the episode must fail, where a 500 could end as a reward of 0
             logger.exception("the gateway failed")
             session.fail(f"the gateway failed: {type(error).__name__}: {error}")
-            return _episode_over()
+            return _episode_over(route.refusal)
+
+    async def _limit_turns(self, request: Request) -> Response:
+        """For an environment whose harness has no turn limit. It can only be lowered, since the agent may ask too."""
+        if (session := self._sessions.get(request.path_params["secret"])) is None:
+            return _episode_over(openai_chat.refusal)
+        session.most_turns = min(session.most_turns, request.path_params["most"])
+        return _json({"has_replied": bool(session.messages)})
 
     async def _models(self, request: Request) -> Response:
         if request.path_params["secret"] not in self._sessions:
-            return _episode_over()
+            return _episode_over(openai_chat.refusal)
         model: dict[str, Any] = {"id": self._model, "object": "model", "created": 0, "owned_by": "skyrl-agent"}
-        return JSONResponse({"object": "list", "data": [model]})
+        return _json({"object": "list", "data": [model]})
 
 
 class Gateway(BaseGateway[Session]):
@@ -155,9 +191,32 @@ class Gateway(BaseGateway[Session]):
         return Session(self._engine, self._template, rules, episode_id=episode_id, seed=seed, keep_reasoning=keep)
 
 
-def _episode_over() -> Response:
+async def _while_connected[T](request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """A reply that nobody waits for is given up. It would train, though the harness never acted on it."""
+
+    async def disconnection() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(disconnection())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        watching.cancel()
+    if not working.done():
+        raise ClientDisconnect
+    return working.result()
+
+
+def _episode_over(refusal: Callable[[Exception], Json]) -> Response:
     # 401 is the one status that no harness retries.
-    return JSONResponse(error_body("No running episode has this address.", "episode_over"), 401)
+    return _json(refusal(SessionClosedError("No running episode has this address.")), 401)
+
+
+def _json(body: Json, status: int = 200) -> Response:
+    """In ASCII, since a body may repeat text of the request's that UTF-8 cannot carry."""
+    return Response(json.dumps(body), status, media_type="application/json")
 
 
 class _Server(uvicorn.Server):

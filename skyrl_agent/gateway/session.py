@@ -1,7 +1,9 @@
 """One episode's calls to the model, recorded as a tree of tokens."""
 
 import asyncio
+import json
 import random
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Sequence
@@ -12,15 +14,21 @@ from skyrl_agent.episode import Limit, Message, Usage
 from skyrl_agent.gateway.activity import Activity
 from skyrl_agent.gateway.endpoint import AgentClock
 from skyrl_agent.gateway.history import Conversation, History
-from skyrl_agent.gateway.messages import without_reasoning
+from skyrl_agent.gateway.messages import normalized, without_reasoning
+from skyrl_agent.gateway.sent import Sent
 from skyrl_agent.gateway.template import ChatTemplate, Tools
 from skyrl_agent.inference.config import SamplingConfig
 from skyrl_agent.inference.engine import Completion, Engine, Request
 from skyrl_agent.tokens import ROOT, TokenTree
 
+_CHARACTERS_PER_TOKEN = 4
+
 
 class ContextOverflowError(Exception):
     """The prompt leaves no room for a reply. The harness may shorten it and ask again."""
+
+    prompt_length: int | None = None
+    longest_prompt: int | None = None
 
 
 class SessionClosedError(Exception):
@@ -44,6 +52,8 @@ class Reply:
     was_cut: bool
     prompt_tokens: int
     reply_tokens: int
+    stop_text: str | None = None
+    """The one that ended the reply, if that is known."""
 
 
 class _Timed(Protocol):
@@ -70,6 +80,9 @@ class BaseSession(ABC):
         self.was_held = False
         self.model_seconds = self.waited_seconds = 0.0
         self.activity = Activity()
+        self.sent = Sent()
+        self.most_turns = sys.maxsize
+        """If the gateway is to hold the turn limit, each call counts as a turn."""
         self._rules = rules
         self._calls = 0
 
@@ -93,13 +106,17 @@ class BaseSession(ABC):
         self, messages: Sequence[Message], tools: Tools = (), stop: Sequence[str] = (), *, keeps_stop: bool = False
     ) -> Reply: ...
 
+    def count_tokens(self, messages: Sequence[Message], tools: Tools = ()) -> int:
+        """The length of the prompt that `reply` would sample from. With no tokenizer at hand, an estimate."""
+        return len(json.dumps([list(map(normalized, messages)), tools], ensure_ascii=False)) // _CHARACTERS_PER_TOKEN
+
     def fail(self, cause: str) -> None:
         self.failure = self.failure or cause
         self.closed.set()
 
     def _count_call(self) -> None:
-        if not self.closed.is_set() and self._calls >= self._rules.max_calls:
-            self.limit = self.limit or Limit.CALLS
+        if not self.closed.is_set() and self._calls >= min(self.most_turns, self._rules.max_calls):
+            self.limit = self.limit or (Limit.TURNS if self._calls >= self.most_turns else Limit.CALLS)
             self.closed.set()
         if self.closed.is_set():
             raise SessionClosedError
@@ -121,10 +138,12 @@ class BaseSession(ABC):
     def _overflow(self, prompt_length: int | None) -> ContextOverflowError:
         self.limit = Limit.CONTEXT
         # Harnesses recognise an overflow by the words "maximum context length".
-        return ContextOverflowError(
+        error = ContextOverflowError(
             f"This model's maximum context length is {self._rules.max_seq_len} tokens, "
             f"and the prompt has {prompt_length or 'too many'}."
         )
+        error.prompt_length, error.longest_prompt = prompt_length, self._rules.max_seq_len - 1
+        return error
 
     async def _awaited[T: _Timed](self, call: Coroutine[Any, Any, T], *expected: type[Exception]) -> T:
         """The model's answer, unless the episode ends first. Any but the `expected` errors fails the episode."""
@@ -196,7 +215,14 @@ class Session(BaseSession):
         if self._keep_reasoning or "reasoning_content" not in message:
             conversation.remember(message, segment)
         self.messages, self.tools = conversation.followed_by(message, was_cut=was_cut), tuple(tools)
-        return Reply(message, was_cut, len(prompt_ids), len(completion.token_ids))
+        text = self._template.decode(completion.token_ids) if stop else ""
+        stop_text = min((each for each in stop if each in text), key=text.index, default=None)
+        return Reply(message, was_cut, len(prompt_ids), len(completion.token_ids), stop_text)
+
+    @override
+    def count_tokens(self, messages: Sequence[Message], tools: Tools = ()) -> int:
+        parent, new_ids = self._continue(self._history.read(messages, tools), tools)
+        return len(self._ids_through(parent)) + len(new_ids)
 
     def _ids_through(self, segment: int) -> list[int]:
         """Nearly every call continues the latest reply, so that one's context is kept."""

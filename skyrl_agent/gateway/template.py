@@ -123,7 +123,8 @@ class ChatTemplate:
             with suppress(TemplateError):
                 return self._apply(marked, tools)
             # Some templates insist that roles alternate, and a dropped reply leaves two user messages in a row.
-            return self._apply(_with_user_runs_joined(marked), tools)
+            # Others take only one system message, at the start.
+            return self._apply(_with_runs_joined(marked), tools)
         except TemplateError as error:
             raise InvalidRequestError(f"the model's chat template refuses these messages: {error}") from error
 
@@ -194,10 +195,12 @@ def _marked(value: Any, control_text: re.Pattern[str]) -> Any:
     return value
 
 
-def _with_user_runs_joined(messages: Sequence[Message]) -> list[Message]:
+def _with_runs_joined(messages: Sequence[Message]) -> list[Message]:
     joined: list[Message] = []
     for message in messages:
-        if joined and joined[-1]["role"] == message["role"] == "user":
+        if joined and joined[-1]["role"] != message["role"] == "system":
+            message = message | {"role": "user"}
+        if joined and joined[-1]["role"] == message["role"] in ("user", "system"):
             message = message | {"content": f"{joined.pop()['content']}\n\n{message['content']}"}
         joined.append(message)
     return joined

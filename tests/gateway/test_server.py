@@ -54,7 +54,6 @@ async def test_an_address_is_on_loopback_unguessable_and_good_for_one_episode():
     ("messages", "fields", "advice"),
     [
         ([], {}, "messages"),
-        (QUESTION, {"stream": True}, "stream=false"),
         (QUESTION, {"n": 2}, "n must be 1"),
         ([{"role": "robot", "content": ""}], {}, "robot"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "must be text"),

@@ -1,0 +1,189 @@
+"""Anthropic's Messages, as a wire format over a session."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from skyrl_agent.episode import Message
+from skyrl_agent.gateway.messages import InvalidRequestError, decoded_arguments
+from skyrl_agent.gateway.sent import Sent
+from skyrl_agent.gateway.session import BaseSession, ContextOverflowError, Reply, SessionClosedError
+from skyrl_agent.gateway.wire import Json, Stream, function_tool, read, reading, unservable_tool
+
+# Claude Code opens its system prompt with this line. It differs in each request, so every turn would branch.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+# Clients drop a thinking block that has no signature. Nothing checks it.
+_SIGNATURE = "unsigned"
+
+
+class _MessagesRequest(BaseModel):
+    """The fields that count. Sampling settings and token limits are the run's, so the harness's are not read."""
+
+    messages: list[Json] = Field(min_length=1)
+    system: str | list[Json] | None = None
+    tools: list[Json] | None = None
+    stop_sequences: list[str] | None = None
+    thinking: Json | None = None
+    mcp_servers: list[Json] | None = None
+    stream: bool | None = None
+
+
+async def answer(session: BaseSession, body: bytes, model: str) -> Json | Stream:
+    request = read(_MessagesRequest, body)
+    messages, tools = _messages(request, session.sent), _tools(request)
+    if messages[-1]["role"] == "assistant":
+        raise InvalidRequestError("a reply cannot be prefilled; end the messages with a user's")
+    reply = await session.reply(messages, tools, [text for text in request.stop_sequences or () if text])
+    session.sent.keep_calls(reply.message)
+    stop_reason = _stop_reason(reply)
+    message = {
+        "id": f"msg_{secrets.token_hex(12)}",
+        "type": "message",
+        "role": "assistant",
+        "model": model,
+        "content": _content(reply.message, shows_thinking=(request.thinking or {}).get("type") != "disabled"),
+        "stop_reason": stop_reason,
+        "stop_sequence": reply.stop_text if stop_reason == "stop_sequence" else None,
+        "usage": {
+            "input_tokens": reply.prompt_tokens,
+            "output_tokens": reply.reply_tokens,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": 0,
+        },
+    }
+    return Stream.of_typed(_events(message)) if request.stream else message
+
+
+async def count_tokens(session: BaseSession, body: bytes, model: str) -> Json:
+    request = read(_MessagesRequest, body)
+    return {"input_tokens": session.count_tokens(_messages(request, session.sent), _tools(request))}
+
+
+def refusal(error: Exception) -> Json:
+    kind = "authentication_error" if isinstance(error, SessionClosedError) else "invalid_request_error"
+    text = str(error)
+    if isinstance(error, ContextOverflowError):  # in the words that Anthropic's clients look for
+        sizes = f": {error.prompt_length} tokens > {error.longest_prompt} maximum" if error.prompt_length else ""
+        text = f"prompt is too long{sizes}. {text}"
+    return {"type": "error", "error": {"type": kind, "message": text}}
+
+
+def _tools(request: _MessagesRequest) -> list[Json]:
+    if request.mcp_servers:
+        raise unservable_tool("mcp_servers")
+    tools = []
+    for index, tool in enumerate(request.tools or ()):
+        with reading(f"tools.{index}"):
+            if tool.get("type") not in (None, "custom"):
+                raise unservable_tool(tool["type"])
+            tools.append(function_tool(tool["name"], tool.get("description"), tool.get("input_schema")))
+    return tools
+
+
+def _messages(request: _MessagesRequest, sent: Sent) -> list[Message]:
+    with reading("system"):
+        system = "".join(_BILLING_HEADER.sub("", _text([block])) for block in _blocks(request.system))
+    messages: list[Message] = [{"role": "system", "content": system}] if system else []
+    for index, message in enumerate(request.messages):
+        with reading(f"messages.{index}"):
+            role, blocks = message["role"], _blocks(message["content"])
+            messages += [_reply(blocks, sent)] if role == "assistant" else _observations(role, blocks)
+    return messages
+
+
+def _reply(blocks: list[Json], sent: Sent) -> Message:
+    calls = []
+    for block in blocks:
+        if block["type"] == "tool_use":
+            arguments = sent.arguments(block["id"], json.dumps(block["input"]))
+            calls.append({"id": block["id"], "function": {"name": block["name"], "arguments": arguments}})
+    return {
+        "role": "assistant",
+        "content": _text([b for b in blocks if b["type"] not in ("tool_use", "thinking", "redacted_thinking")]),
+        "reasoning_content": "".join(block["thinking"] for block in blocks if block["type"] == "thinking"),
+        "tool_calls": calls,
+    }
+
+
+def _observations(role: str, blocks: list[Json]) -> list[Message]:
+    messages: list[Message] = []
+    for are_results, run in groupby(blocks, lambda block: block["type"] == "tool_result"):
+        if are_results:
+            messages += [
+                {
+                    "role": "tool",
+                    "content": _text(_blocks(result.get("content"))),
+                    "tool_call_id": result["tool_use_id"],
+                }
+                for result in run
+            ]
+        else:
+            messages.append({"role": role, "content": _text(list(run))})
+    return messages or [{"role": role, "content": ""}]
+
+
+def _blocks(content: Any) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content or ())
+
+
+def _text(blocks: list[Json]) -> str:
+    for block in blocks:
+        if block["type"] != "text":
+            raise InvalidRequestError(f"content must be text; blocks of type {block['type']!r} are not supported")
+    return "".join(block["text"] for block in blocks)
+
+
+def _stop_reason(reply: Reply) -> str:
+    if reply.was_cut:
+        return "max_tokens"
+    if "tool_calls" in reply.message:
+        return "tool_use"
+    return "stop_sequence" if reply.stop_text else "end_turn"
+
+
+def _content(reply: Message, *, shows_thinking: bool) -> list[Json]:
+    blocks: list[Json] = []
+    if shows_thinking and reply.get("reasoning_content"):
+        blocks.append({"type": "thinking", "thinking": reply["reasoning_content"], "signature": _SIGNATURE})
+    if reply["content"] or "tool_calls" not in reply:
+        blocks.append({"type": "text", "text": reply["content"]})
+    for call in reply.get("tool_calls", ()):
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        blocks.append({"type": "tool_use", "id": call["id"], "name": name, "input": _input(arguments)})
+    return blocks
+
+
+def _input(arguments: str) -> Json:
+    """The format takes only an object of strict JSON, and a model may write anything."""
+    value = decoded_arguments(arguments)
+    try:
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except ValueError:
+        value = None
+    return value if isinstance(value, dict) else {"malformed_arguments": arguments}
+
+
+def _events(message: Json) -> Iterator[Json]:
+    ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
+    opening = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+    yield {"type": "message_start", "message": opening}
+    for index, block in enumerate(message["content"]):
+        empty, deltas = _pieces(block)
+        yield {"type": "content_block_start", "index": index, "content_block": block | empty}
+        yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
+        yield {"type": "content_block_stop", "index": index}
+    yield {"type": "message_delta", "delta": ending, "usage": message["usage"]}
+    yield {"type": "message_stop"}
+
+
+def _pieces(block: Json) -> tuple[Json, list[Json]]:
+    """The fields that a block starts without, and the deltas that fill them."""
+    if block["type"] == "tool_use":
+        return {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
+    fields = ("thinking", "signature") if block["type"] == "thinking" else ("text",)
+    return dict.fromkeys(fields, ""), [{"type": f"{name}_delta", name: block[name]} for name in fields]

@@ -1,0 +1,160 @@
+"""OpenAI's Responses, as a wire format over a session."""
+
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from skyrl_agent.episode import Message
+from skyrl_agent.gateway.messages import InvalidRequestError, decoded_arguments, encodable
+from skyrl_agent.gateway.responses_input import FREE_TEXT, OfferedTool, offered_tools, with_items
+from skyrl_agent.gateway.sent import Sent
+from skyrl_agent.gateway.session import BaseSession, Reply
+from skyrl_agent.gateway.wire import Json, Stream, read, reading
+
+# For each type of call: the field that is streamed, and the name of its events.
+_CALL_EVENTS = {
+    "function_call": ("arguments", "response.function_call_arguments"),
+    "custom_tool_call": ("input", "response.custom_tool_call_input"),
+}
+
+
+class _ResponsesRequest(BaseModel):
+    """The fields that count. Sampling settings and token limits are the run's, so the harness's are not read."""
+
+    input: list[Json] | str = []
+    instructions: str | None = None
+    tools: list[Json] | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
+    stream: bool | None = None
+    background: Any = None
+    conversation: Any = None
+    prompt: Any = None
+
+
+async def answer(session: BaseSession, body: bytes, model: str) -> Json | Stream:
+    request = read(_ResponsesRequest, body)
+    conversation, tools = _conversation(request, session.sent), offered_tools(request.tools or ())
+    reply = await session.reply(_instructed(request, conversation), [tool.as_function for tool in tools.values()])
+    session.sent.keep_calls(reply.message)
+    response = _response(request, reply, _output(reply.message, tools), model)
+    if request.store is not False:
+        session.sent.keep_response(response, with_items(conversation, response["output"], session.sent))
+    if not request.stream:
+        return response
+    return Stream.of_typed(event | {"sequence_number": number} for number, event in enumerate(_events(response)))
+
+
+async def count_tokens(session: BaseSession, body: bytes, model: str) -> Json:
+    request = read(_ResponsesRequest, body)
+    messages = _instructed(request, _conversation(request, session.sent))
+    tools = [tool.as_function for tool in offered_tools(request.tools or ()).values()]
+    return {"object": "response.input_tokens", "input_tokens": session.count_tokens(messages, tools)}
+
+
+def _conversation(request: _ResponsesRequest, sent: Sent) -> list[Message]:
+    """Without the instructions, which a later response does not inherit."""
+    for name in ("background", "conversation", "prompt"):
+        if getattr(request, name):
+            raise InvalidRequestError(f"{name} is not supported; leave it out, and send the messages in input")
+    with reading("previous_response_id"):
+        earlier = sent.conversation(request.previous_response_id) if request.previous_response_id else []
+    items = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
+    return with_items(earlier, items, sent)
+
+
+def _instructed(request: _ResponsesRequest, conversation: list[Message]) -> list[Message]:
+    if not conversation and not request.instructions:
+        raise InvalidRequestError("input: send at least one message")
+    return [{"role": "system", "content": request.instructions}] * bool(request.instructions) + conversation
+
+
+def _response(request: _ResponsesRequest, reply: Reply, output: list[Json], model: str) -> Json:
+    return {
+        "id": _new_id("resp"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        "status": "incomplete" if reply.was_cut else "completed",
+        "incomplete_details": {"reason": "max_output_tokens"} if reply.was_cut else None,
+        "error": None,
+        "output": output,
+        "instructions": request.instructions,
+        "previous_response_id": request.previous_response_id,
+        "tools": request.tools or [],
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+        "usage": {
+            "input_tokens": reply.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": reply.reply_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": reply.prompt_tokens + reply.reply_tokens,
+        },
+    }
+
+
+def _output(reply: Message, tools: Mapping[str, OfferedTool]) -> list[Json]:
+    items: list[Json] = []
+    if reasoning := reply.get("reasoning_content"):
+        thought = {"type": "reasoning_text", "text": reasoning}
+        items.append({"type": "reasoning", "id": _new_id("rs"), "summary": [], "content": [thought]})
+    if reply["content"] or "tool_calls" not in reply:
+        text = {"type": "output_text", "text": reply["content"], "annotations": []}
+        items.append(
+            {"type": "message", "id": _new_id("msg"), "role": "assistant", "status": "completed", "content": [text]}
+        )
+    return items + [_call_item(call, tools) for call in reply.get("tool_calls", ())]
+
+
+def _call_item(call: Message, tools: Mapping[str, OfferedTool]) -> Json:
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    tool = tools.get(name)
+    item = {"call_id": call["id"], "status": "completed"} | (tool.names if tool else {"name": name})
+    if tool is None or not tool.takes_free_text:
+        return {"type": "function_call", "id": _new_id("fc"), "arguments": arguments} | item
+    decoded = decoded_arguments(arguments)
+    text = decoded.get(FREE_TEXT) if isinstance(decoded, dict) else None
+    text = encodable(text) if isinstance(text, str) else arguments
+    return {"type": "custom_tool_call", "id": _new_id("ctc"), "input": text} | item
+
+
+def _new_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(12)}"
+
+
+def _events(response: Json) -> Iterator[Json]:
+    opening = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    yield {"type": "response.created", "response": opening}
+    yield {"type": "response.in_progress", "response": opening}
+    for index, item in enumerate(response["output"]):
+        is_call = item["type"] in _CALL_EVENTS
+        empty: Json = {_CALL_EVENTS[item["type"]][0]: ""} if is_call else {"content": []}
+        empty |= {"status": "in_progress"} if "status" in item else {}
+        yield {"type": "response.output_item.added", "output_index": index, "item": item | empty}
+        for event in _call_events(item) if is_call else _text_events(item["content"][0]):
+            yield event | {"item_id": item["id"], "output_index": index}
+        yield {"type": "response.output_item.done", "output_index": index, "item": item}
+    yield {"type": f"response.{response['status']}", "response": response}
+
+
+def _call_events(item: Json) -> list[Json]:
+    field, name = _CALL_EVENTS[item["type"]]
+    return [
+        {"type": f"{name}.delta", "delta": item[field]},
+        {"type": f"{name}.done", field: item[field], "name": item["name"]},
+    ]
+
+
+def _text_events(part: Json) -> list[Json]:
+    extra: Json = {"logprobs": []} if part["type"] == "output_text" else {}
+    events = [
+        {"type": "response.content_part.added", "part": part | {"text": ""}},
+        {"type": f"response.{part['type']}.delta", "delta": part["text"]} | extra,
+        {"type": f"response.{part['type']}.done", "text": part["text"]} | extra,
+        {"type": "response.content_part.done", "part": part},
+    ]
+    return [event | {"content_index": 0} for event in events]
