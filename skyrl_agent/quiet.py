@@ -20,6 +20,12 @@ def quiet_dependencies() -> None:
     bypass_proxies("127.0.0.1")
 
 
+def hide_loading_bars() -> None:
+    """A run has a display of its own."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
 def bypass_proxies(host: str) -> None:
     """Have HTTP clients that are made from now on connect straight to `host`."""
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""

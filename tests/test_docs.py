@@ -7,7 +7,7 @@ from skyrl_agent.config import load_config
 from skyrl_agent.integrations.harbor import HarborTaskDataset
 from tests.support.command import REPOSITORY, run
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -15,6 +15,14 @@ def test_key_tables_are_up_to_date_and_links_lead_somewhere(page):
     text = page.read_text()
     assert updated(text) == text, "run scripts/write_key_tables.py"
     assert [link for link in re.findall(r"\]\(([\w./-]+)", text) if not (page.parent / link).exists()] == []
+    for target, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", text):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target if target else page).read_text())
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], target
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text().partition("## The manual")[2]
+    assert [page.name for page in PAGES[1:] if f"{page.name})" not in readme] == []
 
 
 def test_the_example_recipe_loads(tmp_path):

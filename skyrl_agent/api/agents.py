@@ -17,7 +17,8 @@ from skyrl_agent.gym.threads import in_own_thread
 type Agent = Callable[[Any, Endpoint], float | Verdict | Awaitable[float | Verdict]]
 
 _INSTRUCTION_KEYS = ("instruction", "prompt", "question")
-_REFUSALS = {"maximum context length": Limit.CONTEXT, "No running episode has this address": Limit.CALLS}
+# The gateway's own words, which every client passes on, and which no other service of the agent's would use.
+_REFUSALS = {" tokens, and the prompt has ": Limit.CONTEXT, "No running episode has this address": Limit.CALLS}
 
 
 @dataclass(frozen=True)

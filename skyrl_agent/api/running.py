@@ -15,6 +15,7 @@ from skyrl_agent.api.agents import Agent, AgentEnvironment
 from skyrl_agent.cli.display import Display
 from skyrl_agent.config import Config, load_config
 from skyrl_agent.errors import UserError
+from skyrl_agent.quiet import hide_loading_bars
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.runs.progress import Progress
 
@@ -32,7 +33,7 @@ def train(
     quiet: bool = False,
 ) -> launch.Result:
     """Train, or resume the run in `run_dir`. An `agent` and its tasks, or an `environment`, replace the recipe's."""
-    datasets = {"tasks": list(tasks), "val_tasks": list(val_tasks)}
+    datasets = _datasets(tasks=tasks, val_tasks=val_tasks)
     if agent and not datasets["tasks"]:
         raise UserError("tasks: is empty. Give the tasks that the agent is to be trained on.")
     return _run(launch.train, *_with_own_parts(_config(recipe, overrides), agent, datasets, environment), quiet)
@@ -47,7 +48,7 @@ def evaluate(
     quiet: bool = False,
 ) -> launch.Result:
     """Score a model, a checkpoint or an endpoint."""
-    datasets = {"tasks": [], "val_tasks": list(val_tasks)}
+    datasets = _datasets(tasks=(), val_tasks=val_tasks)
     if agent and not datasets["val_tasks"]:
         raise UserError("val_tasks: is empty. Give the tasks that the agent is to be scored on.")
     return _run(launch.evaluate, *_with_own_parts(_config(recipe, overrides), agent, datasets, environment), quiet)
@@ -56,6 +57,12 @@ def evaluate(
 def sft(recipe: Recipe, *overrides: Override, quiet: bool = False) -> launch.Result:
     """Imitate the conversations in `data.train_data`, or resume the run in `run_dir`."""
     return _run(launch.sft, _config(recipe, overrides), None, quiet)
+
+
+def _datasets(**given: Iterable[Any]) -> dict[str, list[Any]]:
+    if single := [name for name, tasks in given.items() if isinstance(tasks, str | Mapping)]:
+        raise UserError(f"{single[0]}: must be a list, with an item for each task.")
+    return {name: list(tasks) for name, tasks in given.items()}
 
 
 def _config(recipe: Recipe, overrides: Iterable[Override]) -> Config:
@@ -105,6 +112,7 @@ def _run(
     environment: Environment | None,
     quiet: bool,
 ) -> launch.Result:
+    hide_loading_bars()
     display = None if quiet else Display(Console())
     with display.shown() if display else nullcontext():
         return _to_its_end(command(config, display or Progress(), environment=environment))

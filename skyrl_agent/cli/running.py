@@ -18,6 +18,7 @@ from skyrl_agent.cli.signals import run_until_signalled
 from skyrl_agent.cli.text import duration, figure, printable
 from skyrl_agent.config import Config
 from skyrl_agent.errors import RunError
+from skyrl_agent.quiet import hide_loading_bars
 from skyrl_agent.runs.metrics import Metrics
 from skyrl_agent.runs.progress import Progress
 from skyrl_agent.runs.scores import find_score, score_path
@@ -121,8 +122,7 @@ def _program() -> str:
 
 
 def _run(command: _Command, config: Config, after_interrupt: str, *, on_stderr: bool = False) -> launch.Result:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    hide_loading_bars()
     logging.captureWarnings(True)  # dependencies' warnings go to run.log
     display = Display(Console(stderr=on_stderr))
     try:

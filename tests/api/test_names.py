@@ -1,0 +1,67 @@
+"""What programs may rely on. Names may be added here, and none may go."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import typer
+
+import skyrl_agent
+from skyrl_agent.cli.main import app
+from skyrl_agent.config import Config
+from skyrl_agent.schema import known_keys
+from tests.support.command import REPOSITORY
+
+FUNCTIONS = {
+    "train": "recipe overrides agent tasks val_tasks environment quiet",
+    "evaluate": "recipe overrides agent val_tasks environment quiet",
+    "sft": "recipe overrides quiet",
+    "load_config": "recipe overrides",
+    "read_run": "path",
+    "compare": "first second",
+}
+CLASSES = {
+    "Config": "run_path",
+    "Endpoint": "base_url model context_length max_reply_tokens max_turns clock closed api_key phase",
+    "Environment": "load_tasks prepare play",
+    "Episode": "id task verdict tree messages attempts seconds tools usage reward outcome",
+    "Limit": "TURNS CALLS CONTEXT TIME",
+    "Outcome": "COMPLETED TRUNCATED FAILED",
+    "Result": "run_dir metrics model was_finished",
+    "Run": "path config metrics model episodes score",
+    "RunError": "",
+    "StoredEpisode": "step phase",
+    "Task": "id name instruction path",
+    "UserError": "",
+    "Verdict": "reward limit error verifier_output retryable tampering files times graded failed outcome",
+}
+
+
+def test_the_public_names_keep_their_parameters_and_members_and_are_documented():
+    assert sorted(skyrl_agent.__all__) == sorted(FUNCTIONS | CLASSES)
+    for name, parameters in FUNCTIONS.items():
+        assert " ".join(inspect.signature(getattr(skyrl_agent, name)).parameters) == parameters
+    for name, members in CLASSES.items():
+        kind = getattr(skyrl_agent, name)
+        fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+        assert set(members.split()) <= fields | set(dir(kind)), name
+    page = (REPOSITORY / "docs/python.md").read_text()
+    assert [name for name in skyrl_agent.__all__ if f"`{name}" not in page] == []
+
+
+def flags(command, path):
+    yield from (f"{path} {option}" for parameter in command.params for option in parameter.opts if option[0] == "-")
+    for name, inner in getattr(command, "commands", {}).items():
+        yield f"{path} {name}"
+        yield from flags(inner, f"{path} {name}")
+
+
+def test_every_config_key_command_and_flag_is_pinned():
+    pinned = (REPOSITORY / "tests/api/keys_and_flags.txt").read_text().splitlines()
+    assert sorted([*known_keys(Config), *flags(typer.main.get_command(app), "skyrl-agent")]) == pinned
+
+
+def test_importing_the_package_loads_nothing_slow():
+    loaded = "import sys, skyrl_agent; print({'torch', 'pydantic', 'harbor', 'pyarrow'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", loaded], text=True) == "set()\n"

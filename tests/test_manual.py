@@ -1,0 +1,111 @@
+"""The manual's commands. Those that need no GPU, account or network run, at a small size. The rest are checked."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from skyrl_agent.cli.main import app
+from tests.support.command import REPOSITORY
+from tests.test_docs import PAGES
+
+TAKE_A_RECIPE = ("train", "eval", "sft")
+SMALL = [
+    *("trainer.max_steps=1", "trainer.train_batch_size=1", "generator.n_samples_per_prompt=2"),
+    *("generator.eval_n_samples_per_prompt=1", "generator.sampling_params.max_generate_length=2"),
+]
+# Each of these has tests of its own, with the service, data or installation that it needs.
+NEEDS_MORE = re.compile(
+    r"docker|wandb|mlflow|--endpoint|harbor_trial_config\.agent|--write-list|runs/(?!quick|mine)\w+$"
+)
+
+
+def commands(page):
+    for block in re.findall(r"(?s)```bash\n(.*?)```", page.read_text()):
+        for line in [] if block.startswith("#!") else block.replace("\\\n", " ").splitlines():
+            if words := shlex.split(line.replace("$engine", "generator.inference_engine"), comments=True):
+                yield words
+
+
+def invoke(*arguments):
+    done = CliRunner().invoke(app, list(arguments))
+    assert done.exit_code == 0, (arguments, done.output, done.exception)
+    return done.output
+
+
+def write_named_files(page, folder):
+    for name, text in re.findall(r"(?s)`([\w-]+\.(?:py|yaml))`:\n\n```\w*\n(.*?)```", page.read_text()):
+        (folder / name).write_text(text)
+
+
+@pytest.fixture
+def working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for page in PAGES:
+        write_named_files(page, tmp_path)
+    yield tmp_path
+    for path in tmp_path.glob("*.py"):
+        sys.modules.pop(path.stem, None)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_exists_and_takes_its_arguments(page, working_directory):
+    for words in commands(page):
+        program, *arguments = [word for word in words if not re.fullmatch(r"[A-Z_]+=.*", word)] or ["export"]
+        if recipe := re.fullmatch(r"scripts/run_(codecontest|otagent|mini_swe)\.sh", program):
+            invoke("train", recipe[1].replace("_", "-"), *(a.replace("HEAD", "head") for a in arguments), "--dry-run")
+        if program.startswith(("scripts/", "integrations/")):
+            assert os.access(REPOSITORY / program, os.X_OK), program
+        elif program == "python" and "/" in arguments[0]:
+            assert (REPOSITORY / arguments[0]).is_file(), arguments[0]
+        elif program == "skyrl-agent" and arguments[0] in TAKE_A_RECIPE:
+            invoke(*(argument.replace("HOST:PORT", "127.0.0.1:1") for argument in arguments), "--dry-run")
+        elif program == "skyrl-agent":
+            command = typer.main.get_command(app)
+            while hasattr(command, "commands"):
+                command = command.commands[arguments.pop(0)]
+            command.make_context(program, arguments)
+
+
+def runs_here(words):
+    if words[0] != "skyrl-agent":
+        return words[0] == "echo"
+    if NEEDS_MORE.search(" ".join(word for word in words if not word.startswith("run_dir="))):
+        return False
+    if words[1] in TAKE_A_RECIPE:
+        return words[2] == "quickstart"
+    return words[1] in ("compare", "export") or words[1:3] in (["tasks", "new"], ["tasks", "check"], ["tasks", "list"])
+
+
+def test_after_the_quick_start_each_command_that_can_run_here_does_its_work(working_directory, tiny_model_dir):
+    def small(arguments):
+        own = [argument.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model_dir)) for argument in arguments]
+        defaults = [*SMALL, f"trainer.policy.model.path={tiny_model_dir}", "data.val_data=bundled:smoke"]
+        return [*own[:2], *defaults, "data.min_reward=0", *own[2:]] if own[0] in TAKE_A_RECIPE else own
+
+    invoke(*small(["train", "quickstart"]))
+    runnable = [words for page in PAGES for words in commands(page) if runs_here(words)]
+    assert len(runnable) > 12
+    for words in runnable:
+        if words[0] == "echo":
+            subprocess.run(" ".join(words), shell=True, check=True)
+        else:
+            output = invoke(*small(words[1:]))
+            assert "already finished" not in output and " failed\n" not in output.partition("\n\n")[0], words
+    reading = re.search(r"(?s)## Reading a run\n\n```python\n(.*?)```", (REPOSITORY / "docs/python.md").read_text())
+    exec(reading[1], found := {})
+    assert found["episode"].reward == 0
+
+
+def test_each_message_under_troubleshooting_is_one_that_the_code_gives():
+    files = [path for folder in ("skyrl_agent", "integrations") for path in (REPOSITORY / folder).rglob("*.py")]
+    source = re.sub(r'"\s*\n\s*f?"', "", "".join(path.read_text() for path in files))
+    page = (REPOSITORY / "docs/troubleshooting.md").read_text().partition("## With no message")[0]
+    messages = [text for cell in re.findall(r"(?m)^\| (`.*?`) \|", page) for text in re.findall(r"`(.*?)`", cell)]
+    assert len(messages) > 25 and [text for text in messages if text not in source] == []
