@@ -170,7 +170,7 @@ def _input(arguments: str) -> Json:
 
 def _events(message: Json) -> Iterator[Json]:
     ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-    opening = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+    opening: Json = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
     yield {"type": "message_start", "message": opening}
     for index, block in enumerate(message["content"]):
         empty, deltas = _pieces(block)

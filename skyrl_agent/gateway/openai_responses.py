@@ -127,7 +127,7 @@ def _new_id(kind: str) -> str:
 
 
 def _events(response: Json) -> Iterator[Json]:
-    opening = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    opening: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield {"type": "response.created", "response": opening}
     yield {"type": "response.in_progress", "response": opening}
     for index, item in enumerate(response["output"]):
