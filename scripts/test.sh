@@ -5,7 +5,7 @@ set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 install_programs git:git perl:perl pkill:procps ip:iproute2 slirp4netns:slirp4netns \
   mmdebstrap:mmdebstrap iptables:iptables chromium:chromium
-set_up_cluster modal dev
+set_up_cluster modal wandb tensorboard mlflow dev
 export SKYRL_AGENT_SIDE_ENVIRONMENTS=$ROOT/.tools/side-environments
 "$ROOT/scripts/install_vllm_cpu.sh" &
 vllm=$!

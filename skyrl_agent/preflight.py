@@ -18,6 +18,7 @@ from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.placement import needs_ray, servers_to_start
 from skyrl_agent.rollout.environment import Environment
+from skyrl_agent.runs.loggers.requirements import logger_problems
 
 if TYPE_CHECKING:
     from skyrl_agent.cluster.session import Cluster
@@ -57,6 +58,7 @@ async def preflight(
         if config.data.val_data or not load_conversations:
             await environment.prepare([])
     problems += model_problems(config) + await placement_problems(config, trains=trains) + folder_problems(config)
+    problems += logger_problems(config.trainer.loggers)
     if trains and not load_conversations:
         problems += await algorithm_problems(config, train[0] if train else None)
     if problems:

@@ -14,6 +14,7 @@ from skyrl_agent.config.environments import create_environment
 from skyrl_agent.errors import UserError
 from skyrl_agent.preflight import folder_problems, load_tasks, nearest_existing, placement_problems
 from skyrl_agent.quiet import quiet_dependencies
+from skyrl_agent.runs.loggers.requirements import logger_problems
 
 
 def examine(config: Config, recipe: str) -> bool:
@@ -94,7 +95,7 @@ def _limits(config: Config) -> str | None:
 
 
 def _run_folder(config: Config) -> str:
-    if problems := folder_problems(config):
+    if problems := folder_problems(config) + logger_problems(config.trainer.loggers):
         raise UserError("\n".join(problems))
     free = shutil.disk_usage(nearest_existing(config.run_path)).free
     return f"{config.run_path.absolute()}, with {free / 1e9:.0f} GB free"

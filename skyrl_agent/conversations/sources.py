@@ -64,7 +64,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         if "run.json" in names:
             folders.clear()
-            yield from _episode_files(parent)
+            yield from episode_files(parent)
         elif "config.json" in names and {"agent", "steps"} & set(folders):  # a trial: its other files are logs
             folders.clear()
             yield from sorted(path for path in parent.glob("**/agent/*.json") if _TRAJECTORY.fullmatch(path.name))
@@ -75,7 +75,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
             yield from (parent / name for name in sorted(wanted))
 
 
-def _episode_files(run_dir: Path) -> list[Path]:
+def episode_files(run_dir: Path) -> list[Path]:
     """A training run's evaluations stay held out."""
     if read_manifest(run_dir / "run.json").get("identity", {}).get("command") != "eval":
         return sorted(run_dir.glob("episodes/step_*_train.parquet"))

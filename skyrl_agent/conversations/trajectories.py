@@ -6,10 +6,12 @@ from typing import Any
 from skyrl_agent.conversations.conversation import Conversation
 from skyrl_agent.conversations.rows import parsed
 from skyrl_agent.conversations.terminus import terminus_reply
-from skyrl_agent.episode import Message
+from skyrl_agent.episode import Limit, Message
 from skyrl_agent.errors import UserError
 
 _TYPING, _FINISHING = "bash_command", "mark_task_complete"
+EXACT_MESSAGES = "skyrl_agent_messages"
+"""In a step's `extra`: its messages as they were, where the step's own fields cannot say that."""
 
 
 def conversation_of_trajectory(path: Path, trajectory: dict[str, Any]) -> Conversation:
@@ -20,7 +22,7 @@ def conversation_of_trajectory(path: Path, trajectory: dict[str, Any]) -> Conver
         for step in trajectory["steps"]:
             if "context_management" in (step.get("extra") or {}):  # what the model saw next is not in this file
                 break
-            messages += _messages(step, parser)
+            messages += (step.get("extra") or {}).get(EXACT_MESSAGES) or step_messages(step, parser)
         known = {"reward": None} | (trajectory.get("extra") or {})
         if "reward" in (trajectory.get("extra") or {}):
             is_graded = known["reward"] is not None
@@ -29,6 +31,8 @@ def conversation_of_trajectory(path: Path, trajectory: dict[str, Any]) -> Conver
         else:
             known |= {"reward": _reward(result), "task_id": str(result.get("task_name", "")).rpartition("/")[2]}
             is_graded = known["reward"] is not None
+        if known.get("limit") == Limit.CONTEXT and messages:  # the last reply may have been cut short
+            messages[-1]["weight"] = 0
         tools = agent.get("tool_definitions") or ()
         if agent["name"] == "mini-swe-agent" and not tools and any(message.get("tool_calls") for message in messages):
             tools = [_mini_swes_tool()]
@@ -39,7 +43,7 @@ def conversation_of_trajectory(path: Path, trajectory: dict[str, Any]) -> Conver
         raise UserError(f"{path}: is not a Harbor trajectory ({error!r}). Restore it, or move it away.") from None
 
 
-def _messages(step: dict[str, Any], parser: str | None) -> list[Message]:
+def step_messages(step: dict[str, Any], parser: str | None = None) -> list[Message]:
     if step["source"] != "agent":
         return [{"role": step["source"], "content": step["message"]}]
     reasoning = step.get("reasoning_content")
@@ -48,6 +52,7 @@ def _messages(step: dict[str, Any], parser: str | None) -> list[Message]:
         "content": step["message"],
         "reasoning_content": None if reasoning == step["message"] else reasoning,  # Harbor may copy one to the other
         "weight": int(not step.get("is_copied_context") and step.get("llm_call_count") != 0),
+        "was_cut": (step.get("extra") or {}).get("was_cut"),
     }
     calls = step.get("tool_calls") or []
     results = [result for result in (step.get("observation") or {}).get("results", ()) if "content" in result]

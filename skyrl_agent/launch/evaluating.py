@@ -16,6 +16,7 @@ from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.config import SOLUTIONS
 from skyrl_agent.launch.frame import Result, dataset_names, logging_to, running, with_template_defaults
+from skyrl_agent.launch.reporting import reporting
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
@@ -97,7 +98,8 @@ async def evaluate(
         datasets = dataset_names(environment, config.data.val_data, tasks)
         evaluator = Evaluator(tasks, generator, folder, config.trainer, progress, datasets, settings)
         progress.planned(0, 0, 0, evaluator.episode_count)
-        await evaluator.run(0)
+        async with reporting(config, "eval"):
+            await evaluator.run(0)
     return Result(folder.path, folder.metrics, model)
 
 

@@ -21,6 +21,7 @@ from skyrl_agent.launch.frame import (
     running,
     with_template_defaults,
 )
+from skyrl_agent.launch.reporting import reporting
 from skyrl_agent.launch.resuming import identity, is_finished
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
@@ -64,6 +65,7 @@ async def sft(config: Config, progress: Progress | None = None, *, environment: 
             await stack.enter_async_context(running(environment, held_out))
         if start and is_finished(folder, start, schedule, bool(held_out and settings.eval_interval > 0)):
             folder.tidy(start.step)
+            await stack.enter_async_context(reporting(config, "sft"))
             return Result(folder.path, folder.metrics, str(folder.export_path(start.step)), was_finished=True)
 
         from skyrl_agent.assembly import chat_template, checked_tokenizer, create_trainer, export_tokenizer, serving
@@ -100,7 +102,8 @@ async def sft(config: Config, progress: Progress | None = None, *, environment: 
 
         evaluate = examiner.evaluate if examiner else None
         milestones = Milestones(schedule, trainer, evaluate, folder, save_tokenizer, settings, progress)
-        await SupervisedLoop(encoder, milestones, examiner).run()
+        async with reporting(config, "sft"):
+            await SupervisedLoop(encoder, milestones, examiner).run()
     return Result(folder.path, folder.metrics, str(folder.export_path(trainer.version)))
 
 

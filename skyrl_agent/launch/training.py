@@ -16,6 +16,7 @@ from skyrl_agent.launch.frame import (
     running,
     with_template_defaults,
 )
+from skyrl_agent.launch.reporting import reporting
 from skyrl_agent.launch.resuming import identity, is_finished
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
@@ -68,7 +69,7 @@ async def train(config: Config, progress: Progress | None = None, *, environment
         start = folder.starting_point()
         if start and is_finished(folder, start, schedule, bool(held_out and settings.eval_interval > 0)):
             folder.tidy(start.step)  # it may have been killed as it ended
-            async with running(environment, ()):
+            async with running(environment, ()), reporting(config, "train"):
                 return Result(folder.path, folder.metrics, str(folder.export_path(start.step)), was_finished=True)
 
         from skyrl_agent.assembly import checked_tokenizer, create_trainer, export_tokenizer, serving
@@ -99,7 +100,8 @@ async def train(config: Config, progress: Progress | None = None, *, environment
                     export_tokenizer(config, export, uses_tools(folder.path))
 
                 parts = (schedule, served.generator, served.sync, trainer, evaluator, folder)
-                await Loop(*parts, save_tokenizer, settings, progress, draws).run()
+                async with reporting(config, "train"):
+                    await Loop(*parts, save_tokenizer, settings, progress, draws).run()
     return Result(folder.path, folder.metrics, str(folder.export_path(trainer.version)))
 
 

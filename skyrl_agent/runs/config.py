@@ -1,14 +1,24 @@
 """The keys under `trainer` that say how long a run is, and what it stores."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from skyrl_agent.schema import Section, UserPath
 
+LoggerName = Literal["console", "wandb", "tensorboard", "mlflow"]
 
-def _only(value: Any) -> Any:
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+def _logger_names(value: Any) -> Any:
+    """A list of one stands for its item."""
+    given = value if isinstance(value, list | tuple) else [value]
+    if wrong := [name for name in given if name not in get_args(LoggerName)]:
+        raise ValueError(
+            f"{wrong[0]!r} is not a logger. Give one of {', '.join(get_args(LoggerName))}, "
+            "or a list such as [console,wandb]."
+        )
+    names = tuple(dict.fromkeys(given)) or ("console",)
+    return names[0] if len(names) == 1 else names
 
 
 class AsyncConfig(Section):
@@ -26,9 +36,9 @@ class AsyncConfig(Section):
 
 class RunConfig(Section):
     run_name: str = Field(default="run", min_length=1)
-    """Names the default `run_dir`. By default the recipe's name."""
+    """Names the default `run_dir`, and the run in a logger. By default the recipe's name."""
     project_name: str | None = None
-    """If set, the default `run_dir` is `runs/PROJECT_NAME/RUN_NAME`."""
+    """The project in a logger. If set, the default `run_dir` is `runs/PROJECT_NAME/RUN_NAME`."""
     seed: int = 42
     """Seeds the order of the tasks and every draw of a token."""
     train_batch_size: PositiveInt = 32
@@ -66,8 +76,14 @@ class RunConfig(Section):
     stall_warning_seconds: PositiveFloat = 600
     """When nothing has finished for this long, say what the run is waiting for."""
     fully_async: AsyncConfig = AsyncConfig()
-    logger: Annotated[Literal["console"], BeforeValidator(_only)] = "console"
-    """Where metrics are shown. They always go to `metrics.jsonl` too."""
+    logger: Annotated[LoggerName | tuple[LoggerName, ...], BeforeValidator(_logger_names)] = "console"
+    """`console`, `wandb`, `tensorboard`, `mlflow`, or a list of these [loggers](loggers.md). The console and
+    `metrics.jsonl` are always on."""
+
+    @property
+    def loggers(self) -> list[str]:
+        """Those besides the console."""
+        return [name for name in ([self.logger] if isinstance(self.logger, str) else self.logger) if name != "console"]
 
     @model_validator(mode="after")
     def _resume_keys_agree(self) -> Self:

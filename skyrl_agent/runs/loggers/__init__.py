@@ -1,0 +1,1 @@
+"""Copies a run's `metrics.jsonl` to Weights & Biases, TensorBoard or MLflow, each from a process of its own."""
