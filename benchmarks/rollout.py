@@ -18,8 +18,7 @@ from harbor.trial.trial import Trial
 
 from benchmarks.episodes import CONTEXT, SANDBOX, Ours, Script, command, counting_task, cpu_seconds, terminus_reply
 from benchmarks.measuring import in_turn, report, require
-
-_LOCAL = "skyrl_agent.integrations.harbor.sandboxes.local.environment:LocalSandbox"
+from skyrl_agent.integrations.harbor.settings import SANDBOXES
 
 
 def main() -> None:
@@ -90,7 +89,7 @@ async def _play_stock(folder: Path, url: str, script: Script, collects: bool, tu
         "task": {"path": counting_task(folder, turns)},
         "trials_dir": folder / "stock",
         "agent": {"name": "terminus-2", "model_name": "hosted_vllm/policy", "kwargs": arguments},
-        "environment": {"import_path": _LOCAL, "kwargs": SANDBOX},
+        "environment": {"import_path": SANDBOXES["local"], "kwargs": SANDBOX},
     }
     result = await (await Trial.create(TrialConfig.model_validate(config))).run()
     rewards = result.verifier_result and result.verifier_result.rewards

@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    kind = sys.argv[0].rpartition("-")[2]
+    kind = sys.argv[0].rpartition("-")[2]  # __main__.py puts sandbox-local or sandbox-docker there
     subprocess.run([Path(__file__).parents[1] / "scripts/install_docker.sh"], check=True)
     with private_engine() as engine, tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
         sides = _Sides(kind, Path(folder), engine)

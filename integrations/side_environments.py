@@ -18,6 +18,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.locations import cache_folder
 from skyrl_agent.quiet import quiet_dependencies
 
 logger = logging.getLogger(__name__)
@@ -48,8 +49,8 @@ class SideEnvironment:
 
     @property
     def folder(self) -> Path:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "skyrl-agent" / "side-environments"
-        return Path(os.environ.get(ROOT_VARIABLE) or cache).expanduser().absolute() / self.name
+        root = os.environ.get(ROOT_VARIABLE) or cache_folder() / "side-environments"
+        return Path(root).expanduser().absolute() / self.name
 
     @property
     def python(self) -> Path:

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from skyrl_agent.config import load_config
-from skyrl_agent.errors import RunError, UserError
+from skyrl_agent.errors import UserError
+from skyrl_agent.integrations.exit_codes import exit_code_of
 from skyrl_agent.integrations.openenv.addresses import NAME, Installed, read_address
 from skyrl_agent.integrations.openenv.environment import OpenEnvEnvironment
 from skyrl_agent.integrations.openenv.examples import EXAMPLES, write_examples
 from skyrl_agent.integrations.openenv.packages import OPENENV, install, packages_of
+from skyrl_agent.schema import expanded
 
 _CATALOGUE = "git+https://github.com/huggingface/OpenEnv.git#subdirectory=envs/{}"
 
@@ -72,16 +74,14 @@ def prepare_dummy_dataset(arguments: Sequence[str]) -> None:
     if options.env_name is not None and not NAME.fullmatch(options.env_name):
         raise UserError(f"--env_name: {options.env_name!r} is not a name. Give one such as coding_env.")
     for name in [options.env_name] if options.env_name else EXAMPLES:
-        for path, count in write_examples(name, options.output_dir.expanduser() / name).items():
+        for path, count in write_examples(name, expanded(options.output_dir) / name).items():
             print(f"{path}: {count} rows")
 
 
 def main(command: str, arguments: Sequence[str]) -> None:
-    try:
-        {"install_environment": install_environment, "prepare_dummy_dataset": prepare_dummy_dataset}[command](arguments)
-    except (UserError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
+    chosen = {"install_environment": install_environment, "prepare_dummy_dataset": prepare_dummy_dataset}[command]
+    if code := exit_code_of(lambda: chosen(arguments)):
+        sys.exit(code)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.runs.atomic import atomic_path
 
 _ROWS = 48
 _HELD_OUT = 16
@@ -40,10 +41,9 @@ def write_examples(name: str, folder: Path) -> dict[Path, int]:
         for path, table in tables.items():
             if path.exists() and pq.read_table(path).to_pylist() != table.to_pylist():
                 raise UserError(f"{path}: holds other rows, which would be lost. Remove it, or change --output_dir.")
-        folder.mkdir(parents=True, exist_ok=True)
         for path, table in tables.items():
-            pq.write_table(table, draft := path.with_suffix(".partial"))
-            draft.replace(path)
+            with atomic_path(path) as draft:
+                pq.write_table(table, draft)
     except (OSError, ValueError) as error:
         raise UserError(f"{folder}: cannot be written: {error}. Change --output_dir.") from None
     return {path: len(part) for path, part in parts.items()}

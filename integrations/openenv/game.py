@@ -9,6 +9,7 @@ import aiohttp
 
 from skyrl_agent.config.openenv import OpenEnvConfig
 from skyrl_agent.episode import Limit, Message, Verdict
+from skyrl_agent.gateway.client import LimitError, ask, patient_client
 from skyrl_agent.gateway.endpoint import Endpoint
 from skyrl_agent.integrations.openenv.actions import ActionFormat, Json, MalformedError, action_format, is_mcp
 from skyrl_agent.integrations.openenv.dataset import OpenEnvTask
@@ -58,7 +59,7 @@ class Game:
 
     async def play(self, endpoint: Endpoint) -> Verdict:
         started = time.monotonic()
-        async with self._held, aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None)) as http:
+        async with self._held, patient_client() as http:
             try:
                 form, messages = await self._begin()
             except StartError as error:
@@ -110,8 +111,12 @@ class Game:
     async def _turns(
         self, http: aiohttp.ClientSession, endpoint: Endpoint, form: ActionFormat, messages: list[Message]
     ) -> None:
+        fields = {"tools": form.tools} if form.tools else {}
         for turn in range(1, endpoint.max_turns + 1):
-            reply = await _reply(http, endpoint, messages, form.tools)
+            try:
+                reply, _ = await ask(http, endpoint, messages, **fields)
+            except LimitError as error:  # if it closed the address, the gateway knows which limit that was
+                raise _OverError(limit=None if error.limit is Limit.CALLS else error.limit) from None
             try:
                 result = await self._step(form.read(reply))
             except MalformedError as error:
@@ -192,22 +197,6 @@ class Game:
 
     def _reward(self) -> float:
         return sum(self._rewards if self._config.reward == "sum" else self._rewards[-1:])
-
-
-async def _reply(
-    http: aiohttp.ClientSession, endpoint: Endpoint, messages: list[Message], tools: list[Json]
-) -> Message:
-    body = {"model": endpoint.model, "messages": messages} | ({"tools": tools} if tools else {})
-    headers = {"Authorization": f"Bearer {endpoint.api_key}"}
-    async with http.post(f"{endpoint.base_url}/chat/completions", json=body, headers=headers) as response:
-        if response.status == 401:
-            raise _OverError  # the gateway knows which limit it was
-        if response.status == 400 and "maximum context length" in await response.text():
-            raise _OverError(limit=Limit.CONTEXT)
-        if response.status != 200:
-            raise RuntimeError(f"the gateway answered {response.status}: {await response.text()}")
-        message: Message = (await response.json())["choices"][0]["message"]
-        return message
 
 
 def _answers(reply: Message, text: str) -> list[Message]:

@@ -12,13 +12,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from skyrl_agent.cli.text import printable
 from skyrl_agent.config import load_config
 from skyrl_agent.errors import UserError
+from skyrl_agent.integrations.exit_codes import exit_code_of
 from skyrl_agent.integrations.verifiers.dataset import write_rows
 from skyrl_agent.integrations.verifiers.installation import BUNDLED, PREPARER, SIDE, module_of
 from skyrl_agent.integrations.verifiers.worker import Worker
 from skyrl_agent.schema import expanded
+from skyrl_agent.terminal import printable
 
 _HUB_ID = re.compile(r"([\w-]+)/([\w.-]+)(?:@([\w.+-]+))?")
 _HUB_INDEX = "https://hub.primeintellect.ai/{owner}/simple/"
@@ -74,7 +75,7 @@ def prepare_dataset(arguments: Sequence[str]) -> str:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="of the environment, as in taskset.split=test")
     options = parser.parse_intermixed_args(arguments)
     env_id, train_count, eval_count = options.env_id, options.num_train, options.num_eval
-    folder = (options.output_dir or Path("~/data/verifiers", env_id)).expanduser()
+    folder = expanded(options.output_dir or Path("~/data/verifiers", env_id))
     overrides = [f"environment.verifiers.env_id={env_id}", *(f"{_KEY}.{setting}" for setting in options.settings)]
     config = load_config("verifiers-small", overrides).environment.verifiers.model_dump(mode="json")["config"]
     if train_count > 0 > eval_count:
@@ -109,14 +110,7 @@ async def _listed(order: dict[str, Any]) -> list[dict[str, str]]:
 
 def main(arguments: Sequence[str]) -> int:
     command = {"install_environment": install_environment, "prepare_dataset": prepare_dataset}[arguments[0]]
-    try:
-        print(printable(command(arguments[1:])))
-    except (UserError, OSError) as error:
-        print(printable(f"error: {error}"), file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    return exit_code_of(lambda: print(printable(command(arguments[1:]))))
 
 
 if __name__ == "__main__":

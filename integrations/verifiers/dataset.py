@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import skyrl_agent
 from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.integrations.verifiers.installation import PREPARER, module_of
+from skyrl_agent.locations import BUNDLED, BUNDLED_PREFIX
 from skyrl_agent.runs.atomic import atomic_path
 from skyrl_agent.schema import expanded
 
 _FORMAT_VERSION = 1
 _COLUMNS = ("env_id", "name", "instruction", "data")
-_BUNDLED = Path(skyrl_agent.__file__).with_name("bundled_tasks")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +65,7 @@ def load_tasks(sources: Sequence[str], env_id: str) -> list[VerifiersTask]:
 
 
 def _read(source: str) -> list[Any]:
-    is_bundled = source.startswith("bundled:")
-    path = _BUNDLED / source.removeprefix("bundled:") if is_bundled else expanded(source)
+    path = BUNDLED / source.removeprefix(BUNDLED_PREFIX) if source.startswith(BUNDLED_PREFIX) else expanded(source)
     with path.open("rb") as file:
         if path.suffix == ".jsonl":
             return [json.loads(line) for line in file if line.strip()]

@@ -12,7 +12,7 @@ from typing import Any, SupportsFloat
 from skyrl_agent.episode import Limit, Task, Verdict
 from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.endpoint import Endpoint
-from skyrl_agent.gym.threads import in_own_thread
+from skyrl_agent.threads import in_own_thread
 
 type Agent = Callable[[Any, Endpoint], float | Verdict | Awaitable[float | Verdict]]
 

@@ -1,13 +1,8 @@
 """Text for a terminal."""
 
-import re
+from skyrl_agent.terminal import printable
 
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Tasks and models write some of what we show, and an escape sequence in it must stay text."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+__all__ = ["duration", "figure", "printable"]
 
 
 def duration(seconds: float) -> str:

@@ -1,7 +1,6 @@
 """BM25 over a file of passages, by SQLite's full-text search. The index is built once, on disk."""
 
 import hashlib
-import os
 import re
 import sqlite3
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from filelock import FileLock
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.gym.records import read_records
+from skyrl_agent.locations import cache_folder
 from skyrl_agent.runs.atomic import atomic_path
 
 _VERSION = 1
@@ -28,7 +28,7 @@ _COMMON = frozenset(
 
 def build_index(corpus: Path) -> Path:
     """Raises UserError."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "skyrl-agent" / "bm25"
+    cache = cache_folder() / "bm25"
     try:
         status = corpus.stat()
         key = ascii((_VERSION, str(corpus.resolve()), status.st_size, status.st_mtime_ns))

@@ -1,20 +1,15 @@
 """One episode: the model and a text environment take turns."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 
 import aiohttp
 
 from skyrl_agent.episode import Limit, Message, Verdict
+from skyrl_agent.gateway.client import LimitError, ask, patient_client
 from skyrl_agent.gateway.endpoint import Endpoint
 from skyrl_agent.gym.dataset import as_messages
 from skyrl_agent.gym.kind import Game
-
-
-class _LimitError(Exception):
-    def __init__(self, limit: Limit) -> None:
-        self.limit = limit
 
 
 async def converse(game: Game, endpoint: Endpoint) -> Verdict:
@@ -22,8 +17,7 @@ async def converse(game: Game, endpoint: Endpoint) -> Verdict:
         messages = as_messages(await game.reset()) or list(game.row.prompt)
         if not messages:
             return Verdict.failed("the row has no prompt, and reset returned none", retryable=False)
-        # No time limit: a call may wait minutes for the next weights.
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as client:
+        async with patient_client() as client:
             return await _take_turns(game, messages, client, endpoint)
     finally:
         await game.close()
@@ -35,8 +29,8 @@ async def _take_turns(
     reward, notes, limit = 0.0, [], Limit.TURNS
     for _ in range(endpoint.max_turns):
         try:
-            message, was_cut = await _ask(client, endpoint, messages, game.stop)
-        except _LimitError as error:
+            message, was_cut = await ask(client, endpoint, messages, stop=game.stop, include_stop_str_in_output=True)
+        except LimitError as error:
             limit = error.limit
             break
         started = time.monotonic()
@@ -51,22 +45,6 @@ async def _take_turns(
         # The reply goes back exactly as it came, so that the gateway continues from its sampled tokens.
         messages += [message, *as_messages(step.observation)]
     return Verdict.graded(reward + game.unfinished_reward, limit=limit, verifier_output="\n".join(notes))
-
-
-async def _ask(
-    client: aiohttp.ClientSession, endpoint: Endpoint, messages: list[Message], stop: Sequence[str]
-) -> tuple[Message, bool]:
-    body = {"model": endpoint.model, "messages": messages, "stop": list(stop), "include_stop_str_in_output": True}
-    async with client.post(f"{endpoint.base_url}/chat/completions", json=body) as response:
-        if response.status == 200:
-            (choice,) = (await response.json())["choices"]
-            return choice["message"], choice["finish_reason"] == "length"
-        text = await response.text(errors="replace")
-    if response.status == 401:
-        raise _LimitError(Limit.CALLS)
-    if response.status == 400 and "maximum context length" in text:
-        raise _LimitError(Limit.CONTEXT)
-    raise RuntimeError(f"the gateway answered {response.status}: {text[:400]}")
 
 
 def _text_of(message: Message) -> str:

@@ -14,7 +14,7 @@ from skyrl_agent.gateway.messages import InvalidRequestError
 from skyrl_agent.gym.dataset import as_messages
 from skyrl_agent.gym.kind import Game, Kind
 from skyrl_agent.gym.protocol import Row, Said, Step
-from skyrl_agent.gym.threads import OwnThread
+from skyrl_agent.threads import OwnThread
 
 
 class Custom(Kind):

@@ -16,9 +16,9 @@ from skyrl_agent.gym.kind import Game, Kind
 from skyrl_agent.gym.local_judge import LOCAL_PREFIX, LocalJudge
 from skyrl_agent.gym.protocol import Row, Step
 from skyrl_agent.gym.replies import after_reasoning, shortened
-from skyrl_agent.gym.threads import in_own_thread
 from skyrl_agent.quiet import quiet_dependencies
 from skyrl_agent.redaction import Redactor
+from skyrl_agent.threads import in_own_thread
 
 logger = logging.getLogger(__name__)
 
@@ -69,9 +69,9 @@ class Judged(Kind):
                 await self._local.score("What is 2 + 2?", "4", "4")
             return
         try:
-            await self._asked("What is 2 + 2?", "4", "4", attempts=min(2, self._own.max_attempts))
+            await self._ask("What is 2 + 2?", "4", "4", attempts=min(2, self._own.max_attempts))
         except JudgeError as error:
-            if error.status == 200 or _is_passing(error.status):
+            if error.status == 200 or _is_temporary(error.status):
                 logger.warning("%s: %s", _KEY, error)
             else:
                 raise UserError(f"{_KEY}: {error}\nCheck model, base_url and the provider's API key.") from None
@@ -92,28 +92,28 @@ class Judged(Kind):
             return await self._local.score(question, reference, reply)
         attempts = self._own.max_attempts
         try:
-            return await self._asked(question, reference, reply, attempts)
+            return await self._ask(question, reference, reply, attempts)
         except JudgeError as error:
             if error.status not in _UPSET or not self._own.zero_if_refused:
                 raise
         # The model could dodge a 0 with a reply that upsets the judge. So the episode fails only if the judge cannot
         # grade the reference either. If it can, the reply gets one more try, in case the judge has only just recovered.
-        await self._asked(question, reference, reference, attempts)
+        await self._ask(question, reference, reference, attempts)
         try:
-            return await self._asked(question, reference, reply, attempts)
+            return await self._ask(question, reference, reply, attempts)
         except JudgeError as error:
             if error.status not in _UPSET:
                 raise
             return 0.0, f"the judge grades the reference, but not this reply: {error}"
 
-    async def _asked(self, question: str, reference: str, reply: str, attempts: int) -> tuple[float, str]:
+    async def _ask(self, question: str, reference: str, reply: str, attempts: int) -> tuple[float, str]:
         parts = {"question": question, "reference": reference, "reply": shortened(reply, _MAX_REPLY)}
         prompt = _PROMPT.format(criteria=self._own.criteria, fence=f"RESPONSE-{secrets.token_hex(8)}", **parts)
         for attempt in range(attempts - 1):
             try:
                 return await self._verdict(prompt)
             except JudgeError as error:
-                if error.status and not _is_passing(error.status):
+                if error.status and not _is_temporary(error.status):
                     raise
             await asyncio.sleep(min(2**attempt, 30) * random.uniform(0.5, 1))
         return await self._verdict(prompt)
@@ -166,5 +166,5 @@ class _Question(Game):
         return Step(reward=reward, done=True, note=note)
 
 
-def _is_passing(status: int) -> bool:
+def _is_temporary(status: int) -> bool:
     return status in (408, 409, 429) or status >= 500

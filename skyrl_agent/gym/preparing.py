@@ -1,7 +1,6 @@
 """Writes a recipe's public dataset as rows in SkyRL's form."""
 
 import json
-import os
 import re
 import tarfile
 import zipfile
@@ -19,6 +18,7 @@ from skyrl_agent.gym.public import DATASETS, OnHub, Public
 from skyrl_agent.gym.records import FOLDERS, Record, files_of, read_records
 from skyrl_agent.integrations.harbor.prepare.hub import snapshot
 from skyrl_agent.runs.atomic import atomic_path
+from skyrl_agent.schema import expanded
 
 
 def prepare(
@@ -34,7 +34,7 @@ def prepare(
     if recipe not in DATASETS:
         raise UserError(f"{recipe} has no public dataset. Give one of {', '.join(DATASETS)}.")
     dataset = DATASETS[recipe]
-    folder = Path(os.path.expanduser(output_dir or f"~/data/{FOLDERS[recipe]}"))  # noqa: PTH111
+    folder = expanded(output_dir or f"~/data/{FOLDERS[recipe]}")
     if archive and (rows_only or not dataset.archive):
         raise UserError("--archive is for text2sql and searchr1, without --rows-only. Leave it out.")
     packed = files_of(archive)[0] if archive else None

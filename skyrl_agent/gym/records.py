@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.locations import BUNDLED, BUNDLED_PREFIX
 
 type Record = dict[str, Any]
 
-BUNDLED_PREFIX = "bundled:"
-_BUNDLED = Path(__file__).parents[1] / "bundled_tasks"
 FOLDERS = {
     "gsm8k": "gsm8k",
     "dapo": "dapo",
@@ -33,7 +32,7 @@ _GAP = re.compile(r"[\s,\ufeff\x1a]*")  # files that were joined keep their byte
 def files_of(source: str) -> list[Path]:
     """`source` is a file, a pattern with `*`, or a bundled sample."""
     if source.startswith(BUNDLED_PREFIX):
-        samples = {f"{BUNDLED_PREFIX}{path.parent.name}/{path.stem}": path for path in _BUNDLED.glob("*/*.jsonl")}
+        samples = {f"{BUNDLED_PREFIX}{path.parent.name}/{path.stem}": path for path in BUNDLED.glob("*/*.jsonl")}
         if source not in samples:
             names = sorted(name for name in samples if not name.endswith("/corpus"))
             raise UserError(f"{source} is no sample for text environments. Use one of {', '.join(names)}.")

@@ -17,7 +17,7 @@ from skyrl_agent.gym.kind import Game, Kind
 from skyrl_agent.gym.protocol import Row, Step
 from skyrl_agent.gym.replies import after_reasoning, tagged
 from skyrl_agent.gym.retrieval import PROBE, RetrievalClient, RetrievalError
-from skyrl_agent.gym.threads import in_own_thread
+from skyrl_agent.threads import in_own_thread
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,7 @@
-"""Finds the lines of a test script that need the internet."""
+"""Finds the lines of a test script that need the internet.
+
+It accuses a task, so it errs towards silence. `prepare/downloads.py` rewrites one, and so errs the other way.
+"""
 
 import re
 from collections.abc import Iterator

@@ -6,11 +6,8 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
 
-import skyrl_agent
 from skyrl_agent.errors import UserError
-
-BUNDLED_PREFIX = "bundled:"
-BUNDLED = Path(skyrl_agent.__file__).parent / "bundled_tasks"
+from skyrl_agent.locations import BUNDLED, BUNDLED_PREFIX
 
 _MARKS = ("task.toml", "instruction.md", "tests/test.sh", "solution/solve.sh", "environment/Dockerfile")
 _NEAR_FILE = re.compile(r"(instructions?(\.(md|markdown))*|task\.(toml|tml|ya?ml)|(test|solve)\.sh)(\.txt|\.rtf)?")

@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from skyrl_agent.errors import UserError
-from skyrl_agent.integrations.harbor.folders.finding import BUNDLED, BUNDLED_PREFIX, task_folders
+from skyrl_agent.integrations.harbor.folders.finding import task_folders
 from skyrl_agent.integrations.harbor.folders.text import plain, read_text
+from skyrl_agent.locations import BUNDLED, BUNDLED_PREFIX
 from skyrl_agent.runs.atomic import write_text
 
 _TITLE, _VERSION = "# skyrl-agent task list, version ", 1

@@ -22,6 +22,7 @@ from skyrl_agent.integrations.harbor.prepare.output import BOOKKEEPING, Output
 from skyrl_agent.integrations.harbor.prepare.rows import MEGABYTE, Folder, RefusedError, Row, task_path
 from skyrl_agent.integrations.harbor.prepare.sources import Source, locate, name_of
 from skyrl_agent.integrations.harbor.prepare.staging import Staged, serve_parent, stage_all
+from skyrl_agent.schema import expanded
 
 _BATCH_ROWS = 32
 _BATCH_BYTES = 4 * MEGABYTE
@@ -57,7 +58,7 @@ def prepare(
 ) -> Summary:
     """`tell` gets each refusal and notice as it comes, and `progress` the rows that are done and their total."""
     root, name = locate(dataset, revision), name_of(dataset)
-    output = (output_dir or Path("~/data/harbor", name)).expanduser().resolve()
+    output = expanded(output_dir or Path("~/data/harbor", name)).resolve()
     if output.is_relative_to(root):
         raise UserError(f"the output folder {output} is within the dataset. Give another --output_dir.")
     source, books = Source(root, name, tell), output / BOOKKEEPING

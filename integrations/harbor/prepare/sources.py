@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from skyrl_agent.errors import UserError
 from skyrl_agent.integrations.harbor.prepare.hub import snapshot
 from skyrl_agent.integrations.harbor.prepare.rows import MEGABYTE, Folder, RefusedError, Row
+from skyrl_agent.schema import expanded
 
 _COLUMNS = {"path": "string", "task_binary": "binary"}
 _TASK_MARKS = ("task.toml", "instruction.md", "tests/test.sh")
@@ -18,7 +19,7 @@ _TASK_MARKS = ("task.toml", "instruction.md", "tests/test.sh")
 
 def locate(dataset: str, revision: str | None) -> Path:
     """A local file or folder wins over a hub dataset of the same name."""
-    path = Path(os.path.expanduser(dataset))  # noqa: PTH111  (Path's own raises for an unknown user)
+    path = expanded(dataset)
     if dataset and os.path.exists(path):  # noqa: PTH110  (Path's own raises for a name that is too long)
         if revision:
             raise UserError(f"--revision is for hub datasets, and {dataset} is on this machine. Leave it out.")

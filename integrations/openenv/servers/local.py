@@ -8,7 +8,7 @@ import socket
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -43,12 +43,14 @@ class LocalServer:
         self._packages = OPENENV if isinstance(address, Folder) else packages_of(address.name)
         self._log = run_dir / "openenv.log"
         self._options = LocalOptions()
+        self._app = ""
         self._cgroups: dict[str, Home] | None = None
+        """None until `check` has passed."""
         self._parent: tuple[SideProcess, socket.socket] | None = None
         self._ordering = asyncio.Lock()
 
     async def check(self) -> None:
-        assert self._app
+        self._app = _app_of(self._address)
         if missing := [path for path in self._config.readable if not path.exists()]:
             raise UserError(f"environment.openenv.readable: {missing[0]} does not exist.")
         if self._packages is OPENENV:
@@ -93,18 +95,6 @@ class LocalServer:
             self._parent[0].kill()
             self._parent[1].close()
             self._parent = None
-
-    @cached_property
-    def _app(self) -> str:
-        if isinstance(self._address, Installed):
-            return f"{self._address.name}.server.app:app"
-        manifest = self._address.path / "openenv.yaml"
-        if not self._address.path.is_dir():
-            raise UserError(f"{KEY}: there is no folder {self._address.path}. For an image, write docker:IMAGE.")
-        try:
-            return str(yaml.safe_load(manifest.read_text())["app"]) if manifest.exists() else "server.app:app"
-        except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
-            raise UserError(f"{manifest}: must name its server, as in `app: server.app:app` ({error!r}).") from None
 
     def _doors(self, scratch: Scratch) -> list[Path]:
         """Makes the episode's control groups, and returns the files by which its server joins them."""
@@ -177,6 +167,19 @@ class LocalServer:
         if home.version == 1:
             return int((group / "memory.max_usage_in_bytes").read_text()) >= 0.99 * self._config.memory_mb * MB
         return "oom 0" not in (group / "memory.events").read_text().splitlines()
+
+
+def _app_of(address: Folder | Installed) -> str:
+    """As uvicorn names it. Raises UserError."""
+    if isinstance(address, Installed):
+        return f"{address.name}.server.app:app"
+    manifest = address.path / "openenv.yaml"
+    if not address.path.is_dir():
+        raise UserError(f"{KEY}: there is no folder {address.path}. For an image, write docker:IMAGE.")
+    try:
+        return str(yaml.safe_load(manifest.read_text())["app"]) if manifest.exists() else "server.app:app"
+    except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
+        raise UserError(f"{manifest}: must name its server, as in `app: server.app:app` ({error!r}).") from None
 
 
 def _installations(python: Path) -> Iterator[Path]:

@@ -83,7 +83,7 @@ class Play(vf.Client):
         return response
 
     async def relay(self, dialect: Any, body: Json, session_id: str, **_: Any) -> RelayReply:
-        """The gateway does not stream, so the whole reply is one event."""
+        """The reply is fetched whole, so that its tool calls can be checked, and then sent as events."""
         raw = await self._complete(dialect, body, session_id)
 
         async def events() -> AsyncIterator[bytes]:
@@ -102,7 +102,7 @@ class Play(vf.Client):
                 is_retryable=False,
             )
         if not isinstance(dialect, ChatDialect):
-            self._fail("the gateway serves only chat completions. Choose another harness.", is_retryable=False)
+            self._fail("the harness must speak chat completions. Choose another harness.", is_retryable=False)
         if trace.num_turns >= self._endpoint["max_turns"]:
             _end(trace, "max_turns")
         try:

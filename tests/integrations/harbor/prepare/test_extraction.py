@@ -51,6 +51,12 @@ def test_the_script_writes_where_the_recipes_look(tmp_path, monkeypatch):
     assert files_of(tmp_path / "data/harbor/CodeContests/a") == TASK
 
 
+def test_an_output_folder_whose_tilde_names_no_user_is_taken_as_the_shell_takes_it(tmp_path):
+    data = shard(tmp_path / "d.parquet", {"a": archive()})
+    run("tasks", "prepare", "--dataset", data, "--output_dir", "~no-such-user", cwd=tmp_path)
+    assert files_of(tmp_path / "~no-such-user/a") == TASK
+
+
 def test_the_script_names_the_set_up_in_a_checkout_that_lacks_it(tmp_path):
     (tmp_path / "scripts").mkdir()
     assert "set_up" in run("-IS", shutil.copy(SCRIPT, tmp_path / "scripts"), program=sys.executable, expect=1).stderr
