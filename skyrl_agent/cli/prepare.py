@@ -77,7 +77,7 @@ def _report(summary: "Summary") -> None:
         print(f"test scripts: {moved} moved their downloads to the image, {clean} had none, {left} left alone")
         for reason, count in summary.baking.most_common():
             if reason not in (MOVED, NO_DOWNLOADS):
-                print(f"  {count}: {reason}")
+                print(printable(f"  {count}: {reason}"))
     if summary.others:
         print(
             f"The folder also holds {summary.others} that an earlier run wrote and this one did not. They stay as they "

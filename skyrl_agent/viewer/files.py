@@ -1,0 +1,107 @@
+"""The files that hold a run's episodes: a parquet file for each batch, and the journal's file for each episode."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from skyrl_agent.errors import UserError
+from skyrl_agent.runs.manifest import check_version
+
+type Row = dict[str, Any]
+
+SUMMARY = pa.schema(
+    {
+        **dict.fromkeys(("episode_id", "task", "task_id", "phase", "outcome", "limit", "error", "tampering"), "string"),
+        **dict.fromkeys(("step", "calls"), "int32"),
+        **dict.fromkeys(("reward", "seconds"), "float64"),
+        "filtered": "bool",
+    }
+)
+"""The small columns, which are held for every episode. A file of an earlier release lacks some."""
+
+UNREADABLE = (OSError, ValueError, KeyError, TypeError, UserError, pa.ArrowException)
+"""What reading raises for a file that is gone, damaged or from a later release."""
+
+_STORED = re.compile(r"step_\d+_(train|eval)\.parquet")
+_JOURNAL = re.compile(r"(train|eval)_(\d+)")
+_BATCH_ROWS = 64  # a step's file can be larger than the memory
+
+
+class EpisodeFile(NamedTuple):
+    """One that has been replaced compares unequal."""
+
+    path: str
+    size: int
+    modified_ns: int
+
+    @property
+    def is_journal(self) -> bool:
+        return self.path.endswith(".json")
+
+    def summary(self) -> pa.Table:
+        if self.is_journal:
+            return pa.Table.from_pylist([self._entry(whole=False)], SUMMARY)
+        with pq.ParquetFile(self.path, pre_buffer=False) as file:
+            check_version(Path(self.path), int((file.metadata.metadata or {})[b"format_version"]))
+            return file.read(SUMMARY.names, use_threads=False)
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """With those of `columns` that it has."""
+        if self.is_journal:
+            entry = self._entry(whole=True)
+            yield pa.RecordBatch.from_pylist([{name: entry[name] for name in columns if name in entry}])
+            return
+        with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield from file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+
+    def rows(self, episode_ids: set[str], columns: Sequence[str]) -> dict[str, Row]:
+        if self.is_journal:
+            entry = self._entry(whole=True)
+            return {entry["episode_id"]: entry}
+        found: dict[str, Row] = {}
+        for batch in self.batches(["episode_id", *columns]):
+            for position, episode_id in enumerate(batch["episode_id"].to_pylist()):
+                if episode_id in episode_ids:
+                    (found[episode_id],) = batch.slice(position, 1).to_pylist()
+            if len(found) == len(episode_ids):
+                break
+        return found
+
+    def _entry(self, *, whole: bool) -> Row:
+        path = Path(self.path)
+        data = path.read_bytes()
+        # Parsing the tokens is nearly all of the cost. No string can hold these marks, as its quotes are escaped.
+        start, end = data.find(b', "messages": '), data.rfind(b', "verifier_output": ')
+        entry: Row = json.loads(data if whole or not 0 < start < end else data[:start] + data[end:])
+        check_version(path, entry["format_version"])
+        phase, _, step = path.parent.name.partition("_")
+        return entry | {"phase": phase, "step": int(step)}
+
+
+def episode_files(run_dir: Path) -> list[EpisodeFile]:
+    """The stored ones first. The journal is listed before them, so that a batch that moves meanwhile is not missed."""
+    folders = [entry.path for entry in _entries(run_dir / "journal") if _JOURNAL.fullmatch(entry.name)]
+    journal = [entry for folder in folders for entry in _entries(folder) if entry.name.endswith(".json")]
+    stored = [entry for entry in _entries(run_dir / "episodes") if _STORED.fullmatch(entry.name)]
+    return sorted(_stamped(stored)) + sorted(_stamped(journal), key=lambda file: (file.modified_ns, file.path))
+
+
+def _stamped(entries: list[os.DirEntry[str]]) -> Iterator[EpisodeFile]:
+    for entry in entries:
+        with suppress(OSError):
+            status = entry.stat()
+            yield EpisodeFile(entry.path, status.st_size, status.st_mtime_ns)
+
+
+def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError:
+        return []

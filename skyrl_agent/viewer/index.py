@@ -1,0 +1,113 @@
+"""A table of every episode's small columns, which follows the run folder as it changes."""
+
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from skyrl_agent.errors import UserError
+from skyrl_agent.viewer.files import SUMMARY, UNREADABLE, EpisodeFile, Row, episode_files
+
+_REQUIRED = ("episode_id", "task", "task_id", "step", "phase", "outcome", "reward")
+
+
+class GoneError(Exception):
+    """What a link names is not in the run folder."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    files: list[EpisodeFile]
+    table: pa.Table
+    """In the order of play. Besides the summary, each row has `file`, an index into `files`, and `in_journal`."""
+    problems: list[str]
+
+    def find(self, episode_id: str) -> Row:
+        position = pc.index(self.table["episode_id"], episode_id).as_py()
+        if position < 0:
+            raise GoneError("The run has no such episode. A resumed run may have dropped it, and played it again.")
+        row: Row = self.table.slice(position, 1).to_pylist()[0]
+        return row
+
+    def group_of(self, episode: Row) -> list[Row]:
+        table = self.table
+        for name in ("step", "phase", "task_id"):
+            table = table.filter(pc.equal(table[name], episode[name]))
+        rows: list[Row] = table.to_pylist()
+        return rows
+
+
+class Index:
+    """Any thread may use it. A file is read once, until it is replaced."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir = run_dir
+        self._lock = threading.Lock()
+        self._summaries: dict[EpisodeFile, pa.Table | str | None] = {}
+        self._snapshot: Snapshot | None = None
+
+    def current(self) -> Snapshot:
+        with self._lock:
+            for _ in range(3):  # a file that vanishes has usually moved from the journal to a parquet file
+                files = episode_files(self._run_dir)
+                if self._snapshot and files == list(self._summaries):
+                    return self._snapshot
+                new = [file for file in files if file not in self._summaries]
+                with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+                    known = self._summaries | dict(zip(new, pool.map(_summary_or_problem, new), strict=True))
+                self._summaries = {file: known[file] for file in files if known[file] is not None}
+                self._snapshot = _combined(self._summaries)
+                if len(self._summaries) == len(files):
+                    break
+            assert self._snapshot
+            return self._snapshot
+
+    def read(self, episode_ids: Sequence[str], columns: Sequence[str]) -> list[Row]:
+        """Large columns of a few episodes, wherever these are by now."""
+        for _ in range(2):
+            snapshot = self.current()
+            places = {episode_id: snapshot.files[snapshot.find(episode_id)["file"]] for episode_id in episode_ids}
+            with suppress(*UNREADABLE):
+                rows: dict[str, Row] = {}
+                for file in set(places.values()):
+                    rows |= file.rows({key for key, place in places.items() if place == file}, columns)
+                return [rows[episode_id] for episode_id in episode_ids]
+        raise GoneError("The episode's file is damaged, or is being replaced.")
+
+
+def _summary_or_problem(file: EpisodeFile) -> pa.Table | str | None:
+    try:
+        table = file.summary()
+        if table.schema.names == SUMMARY.names and table.schema.equals(SUMMARY):
+            return table
+        if missing := set(_REQUIRED) - set(table.schema.names):
+            raise ValueError(f"it has no {', '.join(sorted(missing))}")
+        absent = {field.name: pa.nulls(len(table), field.type) for field in SUMMARY}
+        return pa.table(absent | dict(zip(table.schema.names, table.columns, strict=True))).cast(SUMMARY)
+    except FileNotFoundError:
+        return None
+    except UserError as error:
+        return str(error)
+    except UNREADABLE as error:
+        return f"{file.path}: cannot be read as episodes ({error}), so it is left out."
+
+
+def _combined(summaries: dict[EpisodeFile, pa.Table | str | None]) -> Snapshot:
+    tables = {file: table for file, table in summaries.items() if isinstance(table, pa.Table)}
+    table = pa.concat_tables(tables.values() or [SUMMARY.empty_table()]).combine_chunks()
+    numbers = np.repeat(np.arange(len(tables)), [len(part) for part in tables.values()])
+    in_journal = numbers >= sum(not file.is_journal for file in tables)
+    table = table.append_column("file", pa.array(numbers)).append_column("in_journal", pa.array(in_journal))
+    if in_journal.any():  # for a moment, and after a kill, a batch is in both places
+        ids = table["episode_id"]
+        is_stored = pc.is_in(ids, ids.filter(pa.array(~in_journal)).combine_chunks())
+        table = table.filter(pc.invert(pc.and_(table["in_journal"], is_stored)))
+    table = table.sort_by([("step", "ascending"), ("phase", "descending")])
+    return Snapshot(list(tables), table, [problem for problem in summaries.values() if isinstance(problem, str)])

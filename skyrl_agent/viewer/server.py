@@ -1,0 +1,106 @@
+"""Serves the page and its answers on loopback, with a thread for each connection."""
+
+import json
+import logging
+import re
+import socketserver
+import threading
+from contextlib import suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from typing import Any, override
+from urllib.parse import parse_qsl
+
+from skyrl_agent.errors import UserError
+from skyrl_agent.viewer.answers import Answers
+from skyrl_agent.viewer.index import GoneError
+from skyrl_agent.viewer.records import check_run_folder
+
+logger = logging.getLogger(__name__)
+
+_PAGE = Path(__file__).with_name("page")
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+# Another site can point its own name at 127.0.0.1, but cannot forge this header. The port may be a tunnel's.
+_OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
+        "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+class Viewer(socketserver.ThreadingTCPServer):
+    """Listens once it is made. Not an HTTPServer, which looks up its own name in the DNS."""
+
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, run_dir: Path, port: int = 0) -> None:
+        check_run_folder(run_dir)
+        self.answers = Answers(run_dir)
+        self.page = {f"/{path.name}": path for path in _PAGE.iterdir() if path.suffix in _TYPES}
+        self.page["/"] = self.page["/index.html"]
+        super().__init__(("127.0.0.1", port), _Handler)
+        threading.Thread(target=self.answers.index.current, daemon=True).start()
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.server_address[1]}/"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Viewer
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    @override
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # the reader has moved on
+            super().handle()
+
+    def do_GET(self) -> None:
+        path, _, query = self.path.partition("?")
+        if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
+            self._send_json(HTTPStatus.FORBIDDEN, {"error": "The viewer answers only to localhost and 127.0.0.1."})
+        elif file := self.server.page.get(path):
+            self._send(HTTPStatus.OK, _TYPES[file.suffix], file.read_bytes())
+        else:
+            self._send_json(*self._answer(path.removeprefix("/api/"), dict(parse_qsl(query))))
+
+    @override
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+    def _answer(self, name: str, query: dict[str, str]) -> tuple[HTTPStatus, Any]:
+        if name not in self.server.answers.by_name:
+            return HTTPStatus.NOT_FOUND, {"error": "There is no such page."}
+        try:
+            return HTTPStatus.OK, self.server.answers.by_name[name](query)
+        except UserError as error:
+            return HTTPStatus.BAD_REQUEST, {"error": str(error)}
+        except GoneError as error:
+            return HTTPStatus.NOT_FOUND, {"error": str(error)}
+        except Exception as error:  # the page says so, and the rest of it goes on working
+            logger.error("The viewer could not answer %s: %a", name, error)
+            return HTTPStatus.INTERNAL_SERVER_ERROR, {"error": f"The viewer could not read this: {error!r}"}
+
+    def _send_json(self, status: HTTPStatus, value: Any) -> None:
+        try:
+            text = json.dumps(value, allow_nan=False)
+        except ValueError:  # a browser reads no NaN or Infinity
+            text = json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+        self._send(status, "application/json", text.encode())
+
+    def _send(self, status: HTTPStatus, content_type: str, body: bytes) -> None:
+        self.send_response(status)
+        own = {"Content-Type": f"{content_type}; charset=utf-8", "Content-Length": str(len(body))}
+        for name, value in (_HEADERS | own).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
