@@ -10,13 +10,13 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from skyrl_agent.config import Config
-from skyrl_agent.integrations.harbor.agents.options import MiniSweOptions, TerminusOptions
+from skyrl_agent.integrations.harbor.agents.options import CommandOptions, MiniSweOptions, TerminusOptions
 from skyrl_agent.integrations.harbor.sandboxes.docker.options import DockerOptions
 from skyrl_agent.schema import subsection
 
 DOCS = Path(__file__).parents[1] / "docs"
 MODELS: dict[str, type[BaseModel]] = {
-    model.__name__: model for model in (Config, DockerOptions, MiniSweOptions, TerminusOptions)
+    model.__name__: model for model in (Config, CommandOptions, DockerOptions, MiniSweOptions, TerminusOptions)
 }
 
 

@@ -19,7 +19,7 @@ class Redactor:
     """Knows the secrets in the environment's variables and in `settings`, by their names."""
 
     def __init__(self, settings: Mapping[str, Any] | None = None) -> None:
-        self._secrets = sorted({*_secrets(os.environ), *_secrets(settings)}, key=len, reverse=True)
+        self._secrets = sorted({*secrets_in(os.environ), *secrets_in(settings)}, key=len, reverse=True)
 
     def __call__(self, text: str, *more: str) -> str:
         for secret in (*more, *self._secrets):
@@ -37,10 +37,10 @@ class RedactingFormatter(logging.Formatter):
         return self._redact(super().format(record))
 
 
-def _secrets(value: Any, name: str = "") -> Iterator[str]:
+def secrets_in(value: Any, name: str = "") -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _secrets(item, str(key))
+            yield from secrets_in(item, str(key))
     elif isinstance(value, str) and is_secret_name(name):
         template = re.fullmatch(r"\$\{(\w+)(:-.*)?\}", value)
         secret = os.environ.get(template[1], "") if template else value.removeprefix("Bearer ")

@@ -24,7 +24,9 @@ class HarborEnvironment:
     def __init__(self, config: Config, run_dir: Path) -> None:
         quiet_dependencies()
         settings = read_settings(config.harbor_trial_config, config.environment.grading)
-        self._settings = replace(settings, owner=Owner.of_driver(run_dir))
+        self._settings = replace(
+            settings, owner=Owner.of_driver(run_dir), public_url=config.generator.gateway.public_url
+        )
         self._run_dir = run_dir
         self._upcoming: Iterable[Task] | None = None  # set in the driver, until their builds begin
         self._building: asyncio.Task[None] | None = None

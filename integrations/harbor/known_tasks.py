@@ -9,13 +9,14 @@ import copy
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import override
+from typing import Any, override
 
 from harbor.models.job.lock import TaskLock, TrialLock, build_trial_lock
 from harbor.models.task.task import Task
 from harbor.models.trial.config import TaskConfig, TrialConfig
 from harbor.tasks.client import TaskDownloadResult
 from harbor.trial.multi_step import MultiStepTrial
+from harbor.trial.network_policy import TrialNetworkPlan
 from harbor.trial.single_step import SingleStepTrial
 from harbor.trial.trial import Trial, check_trial_config
 from harbor.utils.logger import logger
@@ -67,9 +68,22 @@ class _HashedOnce(Trial):
         return lock
 
 
-class _SingleStep(_HashedOnce, SingleStepTrial):
+class _KeptOffline(Trial):
+    @override
+    def _network_plan(self, *args: Any, **kwargs: Any) -> TrialNetworkPlan:
+        """Harbor would open a closed network to an installed agent's model. One that has a route needs none."""
+        agent = self.agent
+        if getattr(agent, "has_route", False):
+            self.agent = None  # type: ignore[assignment]
+        try:
+            return super()._network_plan(*args, **kwargs)
+        finally:
+            self.agent = agent
+
+
+class _SingleStep(_HashedOnce, _KeptOffline, SingleStepTrial):
     pass
 
 
-class _MultiStep(_HashedOnce, MultiStepTrial):
+class _MultiStep(_HashedOnce, _KeptOffline, MultiStepTrial):
     pass

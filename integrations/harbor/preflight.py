@@ -6,18 +6,19 @@ import re
 from collections.abc import Sequence
 
 from harbor.environments.definition import should_use_prebuilt_docker_image
+from harbor.models.task.config import NetworkMode, VerifierEnvironmentMode
 from harbor.models.trial.config import VerifierConfig
+from harbor.trial.network_policy import resolve_trial_network_plan
 
 from skyrl_agent.episode import Task
 from skyrl_agent.errors import RunError, UserError
-from skyrl_agent.gateway.endpoint import Endpoint
 from skyrl_agent.integrations.harbor.dataset import refusal
 from skyrl_agent.integrations.harbor.grading.rewards import fault_of
 from skyrl_agent.integrations.harbor.loading import LoadedTask, load_task
 from skyrl_agent.integrations.harbor.sandboxes.contents import ContentKeys
 from skyrl_agent.integrations.harbor.sandboxes.local.dockerfile import check_definition
 from skyrl_agent.integrations.harbor.settings import HarborSettings
-from skyrl_agent.integrations.harbor.trials import Trials
+from skyrl_agent.integrations.harbor.trials import Trials, closed_endpoint
 from skyrl_agent.rollout.environment import ProviderBusyError
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ async def preflight(
     tasks: Sequence[Task], settings: HarborSettings, trials: Trials, quota: int | None
 ) -> dict[str, str]:
     """Returns a name for each task's image, by the task's id. `quota` is how many the provider keeps."""
+    needs_network = trials.harness.is_inside and not settings.has_route
     problems = []
     images = {}
     keys = ContentKeys()
@@ -40,6 +42,8 @@ async def preflight(
         try:
             async with trials.copies.usable(task.path) as folder:
                 loaded = load_task(folder)
+                if needs_network:
+                    _require_network(loaded, settings)
                 image = images[task.id] = _image(loaded, settings, keys)
                 definition = (image, loaded.config.environment.docker_image)
                 if definition not in sound or image == definition[1]:
@@ -66,6 +70,20 @@ async def preflight(
     return images
 
 
+def _require_network(task: LoadedTask, settings: HarborSettings) -> None:
+    trial, shared = settings.trial, VerifierEnvironmentMode.SHARED
+    for step in task.config.steps or [None]:
+        plan = resolve_trial_network_plan(
+            task.config, trial.agent, trial.environment, trial.verifier, step, verifier_mode=shared
+        )
+        if plan.agent_phase.network_mode is NetworkMode.NO_NETWORK:
+            raise UserError(
+                f"{task.paths.config_path}: its network is off, so an agent inside could not reach "
+                'generator.gateway.public_url. Set network_mode = "allowlist" with that host in allowed_hosts, or use '
+                "a local or Docker sandbox."
+            )
+
+
 def _image(task: LoadedTask, settings: HarborSettings, keys: ContentKeys) -> str:
     folder, name = task.paths.environment_dir, task.config.environment.docker_image
     force_build = settings.trial.environment.force_build
@@ -85,10 +103,8 @@ def _base_image(task: LoadedTask) -> str:
 
 async def _probe(task: Task, trials: Trials) -> None:
     """Start the task's sandbox, and set the harness and the grader up in it, with no model."""
-    closed = Endpoint("http://127.0.0.1/unused", "policy", context_length=1024, max_reply_tokens=1, max_turns=1)
-    closed.closed.set()
     try:
-        async with trials.run(task, closed, verifier=VerifierConfig(disable=True)) as probe:
+        async with trials.run(task, closed_endpoint(), verifier=VerifierConfig(disable=True)) as probe:
             fault = probe.trial.result.exception_info and probe.redact(fault_of(probe.trial))
     except ProviderBusyError as error:
         raise RunError(f"{error}\nSee what holds the quota with `skyrl-agent sandboxes list`.") from None

@@ -1,16 +1,19 @@
 """Checks `harbor_trial_config`, and makes Harbor's TrialConfig from it."""
 
 import copy
+import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harbor.models.agent.name import AgentName
 from harbor.models.trial.config import TrialConfig
 
 from skyrl_agent.config.sections import GradingConfig
 from skyrl_agent.errors import UserError
-from skyrl_agent.integrations.harbor.agents.options import HARNESS_OPTIONS
+from skyrl_agent.integrations.harbor.agents.options import HARNESS_OPTIONS, MiniSweOptions, TerminusOptions
+from skyrl_agent.integrations.harbor.sandboxes.docker.options import DockerOptions
 from skyrl_agent.integrations.harbor.sandboxes.options import LocalOptions
 from skyrl_agent.integrations.harbor.sandboxes.owner import Owner
 from skyrl_agent.schema import Section, validate
@@ -29,7 +32,6 @@ _SET_BY_THE_RUN = {
     "source_trial": "an episode must be played",
     "user_agent": "simulated users are not supported",
     "verifier.disable": "the reward comes from the verifier",
-    "agent.import_path": "agent.name chooses the harness",
     "agent.n_concurrent": "generator.rate_limit.max_concurrency sets it",
     "agent.model_name": "the model is trainer.policy.model.path",
     "agent.base_url": "each episode has an address of its own",
@@ -42,6 +44,11 @@ _SET_BY_THE_RUN = {
     "agent.kwargs.model_info": "trainer.algorithm.max_seq_len sets the context length",
     "agent.kwargs.collect_rollout_details": "the gateway always records the tokens",
 }
+_SET_FOR_HARBORS_AGENTS = {
+    "agent.kwargs.base_url": "each episode has an address of its own",
+    "agent.model_api_key_name": "the gateway needs no key",
+    "agent.skip_model_parsing": "the model is trainer.policy.model.path",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,7 @@ class HarborSettings:
     sandbox_type: str | None
     """One of SANDBOXES, or None for any other sandbox."""
     harness: str
+    """A name, or the MODULE:CLASS of a user's own agent."""
     harness_options: Section
     local: LocalOptions | None
     """Set when the sandbox is the local one."""
@@ -61,12 +69,26 @@ class HarborSettings:
     grading: GradingConfig
     owner: Owner | None = None
     """By default, the run in this folder on this machine."""
+    public_url: str | None = None
+    """Leads to the gateway from a sandbox that has no route."""
+
+    @property
+    def is_host_harness(self) -> bool:
+        options = self.harness_options
+        return isinstance(options, TerminusOptions) or (isinstance(options, MiniSweOptions) and not options.inside)
+
+    @property
+    def has_route(self) -> bool:
+        if self.sandbox_type == "docker":
+            return not validate(
+                DockerOptions, self.trial.environment.kwargs, f"{KEY}environment.kwargs."
+            ).use_public_url
+        return self.sandbox_type == "local"
 
 
 def read_settings(section: Mapping[str, Any], grading: GradingConfig | None = None) -> HarborSettings:
     values = copy.deepcopy(dict(section))
-    if taken := [key for key in _SET_BY_THE_RUN if (value := _at(values, key)) is not None and value is not False]:
-        raise UserError("\n".join(f"{KEY}{key}: cannot be set: {_SET_BY_THE_RUN[key]}. Remove it." for key in taken))
+    _refuse(values, _SET_BY_THE_RUN)
     sandbox = values.setdefault("environment", {})
     named = sandbox.get("type", "local") if isinstance(sandbox, dict) and not sandbox.get("import_path") else None
     sandbox_type = next((kind for kind in SANDBOXES if kind == named), None)
@@ -80,19 +102,36 @@ def read_settings(section: Mapping[str, Any], grading: GradingConfig | None = No
             str(error).replace("environment.type: must be ", "environment.type: must be 'local', ")
         ) from None
 
-    harness = _at(values, "agent.name") or "terminus-2"
-    if harness not in HARNESS_OPTIONS:
-        raise UserError(f"{KEY}agent.name: must be {' or '.join(HARNESS_OPTIONS)}, not {harness!r}.")
-    return HarborSettings(
+    harness = _harness(values)
+    options = HARNESS_OPTIONS.get(harness)
+    settings = HarborSettings(
         trial,
         sandbox_type,
         harness,
-        validate(HARNESS_OPTIONS[harness], trial.agent.kwargs, f"{KEY}agent.kwargs."),
+        validate(options, trial.agent.kwargs, f"{KEY}agent.kwargs.") if options else Section(),
         validate(LocalOptions, trial.environment.kwargs, f"{KEY}environment.kwargs.") if is_local else None,
         trial.trials_dir.expanduser() if "trials_dir" in values else None,
         section,
         grading or GradingConfig(),
     )
+    if not settings.is_host_harness:
+        _refuse(values, _SET_FOR_HARBORS_AGENTS)
+    return settings
+
+
+def _harness(values: dict[str, Any]) -> str:
+    if path := _at(values, "agent.import_path"):
+        return str(path) if ":" in path else ":".join(path.rpartition(".")[::2])
+    name, known = _at(values, "agent.name") or "terminus-2", sorted({*HARNESS_OPTIONS, *AgentName.values()})
+    if name not in known and ":" not in name:
+        (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+        raise UserError(f"{KEY}agent.name: there is no harness named {name!r}. Did you mean {nearest}?")
+    return name
+
+
+def _refuse(values: dict[str, Any], reasons: Mapping[str, str]) -> None:
+    if taken := [key for key in reasons if (value := _at(values, key)) is not None and value is not False]:
+        raise UserError("\n".join(f"{KEY}{key}: cannot be set: {reasons[key]}. Remove it." for key in taken))
 
 
 def _at(values: Any, key: str) -> Any:

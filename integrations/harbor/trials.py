@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import importlib
 import logging
 import os
 import re
@@ -25,7 +24,8 @@ from harbor.trial.trial import Trial
 
 from skyrl_agent.episode import Limit, Task
 from skyrl_agent.gateway.endpoint import Endpoint
-from skyrl_agent.integrations.harbor.agents.supervision import Supervisor, litellm_model
+from skyrl_agent.integrations.harbor.agents.harnesses import HarborHarness, HostHarness, harness_of
+from skyrl_agent.integrations.harbor.agents.supervision import Supervisor
 from skyrl_agent.integrations.harbor.folders.copies import TidyCopies
 from skyrl_agent.integrations.harbor.grading.baseline import Baseline
 from skyrl_agent.integrations.harbor.grading.facts import TaskFacts
@@ -38,11 +38,6 @@ from skyrl_agent.integrations.harbor.time_limits import agent_seconds, lease_sec
 from skyrl_agent.integrations.harbor.trial_folders import Redact, TrialFolders
 from skyrl_agent.redaction import Redactor
 from skyrl_agent.rollout.turnstile import Turnstile
-
-_HARNESSES = {
-    "terminus-2": "skyrl_agent.integrations.harbor.agents.terminus:Terminus",
-    "mini-swe-agent": "skyrl_agent.integrations.harbor.agents.mini_swe:MiniSwe",
-}
 
 # Harbor times the agent by the wall clock, and has no switch for that. Stretched this far, its limit never comes.
 _STRETCH = 2.0**20
@@ -140,7 +135,7 @@ class Trials:
             "task": TaskConfig(path=folder),
             "trial_name": name,
             "trials_dir": self.folders.scratch,
-            "agent": self._agent(endpoint),
+            "agent": self.harness.config(endpoint) if endpoint else AgentConfig(name="nop"),
             "agent_timeout_multiplier": _STRETCH,
             "verifier": base.verifier.model_copy(update={"import_path": VERIFIER, "kwargs": {}}),
         }
@@ -168,22 +163,17 @@ class Trials:
             self.folders.close(name, redact, has_failed=finished is not None and finished.keep_folder)
 
     @cached_property
-    def _harness(self) -> Any:
-        module, _, name = _HARNESSES[self.settings.harness].partition(":")
-        harness = getattr(importlib.import_module(module), name)
+    def harness(self) -> HostHarness | HarborHarness:
+        harness = harness_of(self.settings)
         _hide_imports_from_the_collector()
         return harness
 
-    def _agent(self, endpoint: Endpoint | None) -> AgentConfig:
-        if endpoint is None:
-            return AgentConfig(name="nop")
-        update = {
-            "name": None,
-            "import_path": _HARNESSES[self.settings.harness],
-            "model_name": litellm_model(endpoint),
-            "kwargs": self._harness.arguments(self.settings.harness_options, endpoint),
-        }
-        return self.settings.trial.agent.model_copy(update=update)
+
+def closed_endpoint() -> Endpoint:
+    """With this, a trial sets its harness up and does not run it."""
+    endpoint = Endpoint("http://127.0.0.1/unused", "policy", context_length=1024, max_reply_tokens=1, max_turns=1)
+    endpoint.closed.set()
+    return endpoint
 
 
 async def _run_to_the_end(trial: Trial, guard: Guard) -> None:

@@ -9,7 +9,7 @@ from skyrl_agent.gateway.endpoint import Endpoint
 from skyrl_agent.integrations.harbor.grading.outages import download_failure
 from skyrl_agent.integrations.harbor.grading.rewards import fault_of, reward_of, salvaged_reward
 from skyrl_agent.integrations.harbor.sandboxes.status import ReportsLoss
-from skyrl_agent.integrations.harbor.trials import FinishedTrial, Trials
+from skyrl_agent.integrations.harbor.trials import FinishedTrial, Trials, closed_endpoint
 
 _MAX_FINDINGS = 5
 
@@ -65,7 +65,8 @@ async def _judge(trials: Trials, task: Task, finished: FinishedTrial) -> Verdict
 
     # The agent has acted, and the tests did not run. If that were enough to fail the episode, the model could dodge a
     # 0 by breaking them. So it fails only if they do not run on an untouched sandbox either.
-    async with trials.run(task, None) as control:
+    # An agent that has to be installed is part of that sandbox.
+    async with trials.run(task, None if trials.settings.is_host_harness else closed_endpoint()) as control:
         if reward_of(control.trial, key) is None:
             cause = f"give no reward, on an untouched sandbox too: {fault_of(control.trial, key)}"
             return Verdict.failed(f"the tests of {task.name} {cause}", verifier_output=control.guard.output)

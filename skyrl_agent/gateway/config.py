@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
 from skyrl_agent.schema import Section, UserPath
 
@@ -16,12 +16,27 @@ class GatewayConfig(Section):
     workers on a named Ray cluster, the default is this node's address in it."""
     port: int = Field(default=0, ge=0, le=65535)
     """0 takes a free port."""
+    public_url: str | None = None
+    """Leads to `port` from outside, for [agents inside a cloud's sandboxes](harnesses.md#on-a-cloud)."""
     keep_reasoning: bool = True
     """Keep earlier reasoning in the context, even if the harness or template drops it. Off, each such turn branches."""
     chat_template: UserPath | None = None
     """A Jinja file to use in place of the model's chat template. Exports carry it."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the model's chat template, such as `enable_thinking`."""
+
+    @field_validator("public_url")
+    @classmethod
+    def _leads_to_a_known_port(cls, url: str | None, info: ValidationInfo) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        has_more = parts.username or parts.password or parts.query or parts.fragment or len(url.split()) > 1
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or has_more:
+            raise ValueError("is not a plain address. Write it as https://HOST or http://HOST:PORT.")
+        if info.data.get("port") == 0:
+            raise ValueError("cannot lead to a port that is chosen at random. Set generator.gateway.port.")
+        return url.rstrip("/").removesuffix("/v1")
 
 
 class EndpointConfig(Section):

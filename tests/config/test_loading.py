@@ -145,7 +145,7 @@ def test_another_harness_or_sandbox_does_not_inherit_the_recipes_options():
         ("generator.batched=true", "generator.batched: True cannot be honoured"),
         ("environment.env_class=no.such:Thing", "environment.env_class: cannot load no.such:Thing"),
         ("harbor_trial_config.agent.nmae=x", "Did you mean harbor_trial_config.agent.name?"),
-        ("harbor_trial_config.agent.name=aider", "must be terminus-2 or mini-swe-agent"),
+        ("harbor_trial_config.agent.name=aidre", "no harness named 'aidre'. Did you mean aider?"),
         ("harbor_trial_config.agent.kwargs.mdoe=text", "Did you mean harbor_trial_config.agent.kwargs.mode?"),
         ("harbor_trial_config.agent.kwargs.action_regex=(", "action_regex: is not a regular expression"),
         ("harbor_trial_config.agent.kwargs.temperature=0", "generator.sampling_params.temperature sets it"),

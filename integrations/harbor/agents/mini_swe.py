@@ -1,7 +1,4 @@
-"""mini-swe-agent's own loop, on the host, with its commands in the sandbox.
-
-Harbor would install it inside each sandbox, which needs the internet and a route back to the gateway.
-"""
+"""mini-swe-agent's own loop, on the host, with its commands in the sandbox. The image needs nothing of it."""
 
 import asyncio
 import concurrent.futures
@@ -72,15 +69,15 @@ class MiniSwe(BaseAgent):
 
     @override
     async def setup(self, environment: BaseEnvironment) -> None:
-        _check_templates(self._options)
+        check_templates(self._options)
 
     @override
     async def run(self, instruction: str, environment: BaseEnvironment, context: AgentContext) -> None:
-        seconds = _config(self._options)["agent"].get("wall_time_limit_seconds") or math.inf
+        seconds = merged_config(self._options)["agent"].get("wall_time_limit_seconds") or math.inf
         await self.supervisor.run(self._play(instruction, environment), environment, seconds)
 
     async def _play(self, instruction: str, environment: BaseEnvironment) -> Limit | None:
-        config = _config(self._options)
+        config = merged_config(self._options)
         shell = _SandboxShell(environment, config["environment"])
         if re.search(rf"\{{[{{%][^}}]*\b({'|'.join(_UNAME)})\b", str(config)):
             await shell.read_uname()
@@ -164,7 +161,7 @@ class _SandboxShell:
 
 
 def _create_agent(options: MiniSweOptions, endpoint: Endpoint, shell: Any) -> Any:
-    config = _config(options)
+    config = merged_config(options)
     connection = {"api_base": endpoint.base_url, "api_key": endpoint.api_key, **LITELLM_ARGUMENTS}
     fixed = {
         "model_name": litellm_model(endpoint),
@@ -180,7 +177,7 @@ def _create_agent(options: MiniSweOptions, endpoint: Endpoint, shell: Any) -> An
 
 
 @cache
-def _config(options: MiniSweOptions) -> dict[str, dict[str, Any]]:
+def merged_config(options: MiniSweOptions) -> dict[str, dict[str, Any]]:
     stock = Path(minisweagent.package_dir, "config", "mini_textbased.yaml" if options.mode == "text" else "mini.yaml")
     config: dict[str, dict[str, Any]] = {"agent": {}, "model": {}, "environment": {"cwd": "", "env": {}, "timeout": 30}}
     for path in filter(None, (stock, options.config_file)):
@@ -201,9 +198,9 @@ def _config(options: MiniSweOptions) -> dict[str, dict[str, Any]]:
 
 
 @cache
-def _check_templates(options: MiniSweOptions) -> None:
+def check_templates(options: MiniSweOptions) -> None:
     """A template that broke in mid-episode would look like the model's doing, so each is tried beforehand."""
-    shell = _SandboxShell(None, _config(options)["environment"])  # type: ignore[arg-type]
+    shell = _SandboxShell(None, merged_config(options)["environment"])  # type: ignore[arg-type]
     agent = _create_agent(options, Endpoint("", "", 1, 1, 1), shell)
     common = agent.get_template_vars(task="", **dict.fromkeys(_UNAME, ""))
     variables = {

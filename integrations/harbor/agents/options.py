@@ -37,6 +37,15 @@ class MiniSweOptions(Section):
     """The agent gives up after this many malformed replies in a row. 0 is never."""
     command_timeout_sec: PositiveInt | None = None
     """The time for one command. By default 30."""
+    inside: bool = False
+    """Run the `mini-swe-agent` command [inside the sandbox](harnesses.md), through Harbor's adapter."""
+
+
+class CommandOptions(Section):
+    command: str = Field(min_length=1)
+    """Run by bash in the task's working folder. `$INSTRUCTION` holds the task."""
+    install: str | None = None
+    """Run first, outside the agent's time. If it fails, so do the episode and the checks before a run."""
 
 
 class TerminusOptions(Section):
@@ -68,4 +77,9 @@ class TerminusOptions(Section):
     """In training, stop waiting out a command's `duration` once the shell is back at its prompt. Evaluations wait."""
 
 
-HARNESS_OPTIONS: dict[str, type[Section]] = {"terminus-2": TerminusOptions, "mini-swe-agent": MiniSweOptions}
+HARNESS_OPTIONS: dict[str, type[Section]] = {
+    "terminus-2": TerminusOptions,
+    "mini-swe-agent": MiniSweOptions,
+    "command": CommandOptions,
+}
+"""Harbor checks the options of its other agents."""

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -25,6 +26,7 @@ from skyrl_agent.integrations.harbor.sandboxes.docker.belongings import Belongin
 from skyrl_agent.integrations.harbor.sandboxes.docker.blueprints import Json
 from skyrl_agent.integrations.harbor.sandboxes.docker.compose import Project
 from skyrl_agent.integrations.harbor.sandboxes.docker.engine import call
+from skyrl_agent.integrations.harbor.sandboxes.docker.listener import open_listener
 from skyrl_agent.integrations.harbor.sandboxes.docker.options import DockerOptions
 from skyrl_agent.integrations.harbor.sandboxes.inspection import Handover
 from skyrl_agent.integrations.harbor.sandboxes.lease import current_lease
@@ -35,7 +37,7 @@ _LOG_FOLDERS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
 
 
 class DockerSandbox(ContainerAccess):
-    """Takes the fields of `DockerOptions`, and implements ReportsLoss, HandsOver and BuildsAhead.
+    """Takes the fields of `DockerOptions`, and implements ReportsLoss, HandsOver, Listens and BuildsAhead.
 
     Harbor still writes the Compose files of a task that needs them. It has no public way to ask for those alone, so
     `_project` calls the private methods that its `start` does; test_compose.py fails if they change.
@@ -167,6 +169,11 @@ class DockerSandbox(ContainerAccess):
     @override
     async def prepare_logs_for_host(self) -> None:
         """They are downloaded, and so belong to the host's user already."""
+
+    async def listen(self, port: int) -> socket.socket:
+        assert self._belongings
+        opening = partial(open_listener, belongings=self._belongings, original=self._original, port=port)
+        return await self._with_container(None, opening)
 
     async def mark(self) -> None:
         self._mark = await self._with_container(None, partial(handover.set_mark, previous=self._mark))

@@ -21,6 +21,11 @@ class DockerOptions(Section):
         ge=1,
         description="The most that an agent may have written when its files are copied for the tests.",
     )
+    use_public_url: bool = Field(
+        default=False,
+        description="An [agent inside](harnesses.md) calls `generator.gateway.public_url`, and gets no route. For a "
+        "remote engine or Docker Desktop.",
+    )
 
     @field_validator("address_pool")
     @classmethod

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import io
 import posixpath
+import socket
 import uuid
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -34,6 +35,7 @@ from skyrl_agent.integrations.harbor.sandboxes.local.machine import (
     require_linux,
 )
 from skyrl_agent.integrations.harbor.sandboxes.local.namespaces import Plan, StartError
+from skyrl_agent.integrations.harbor.sandboxes.local.network import open_listener
 from skyrl_agent.integrations.harbor.sandboxes.local.programs import USE_DOCKER
 from skyrl_agent.integrations.harbor.sandboxes.local.threads import in_thread
 from skyrl_agent.integrations.harbor.sandboxes.options import OPTIONS_KEY, LocalOptions
@@ -42,8 +44,8 @@ _LOG_FOLDERS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
 
 
 class LocalSandbox(BaseEnvironment):
-    """Takes the fields of `LocalOptions` as keyword arguments, and implements `ReportsLoss`, `HandsOver` and
-    `BuildsAhead`."""
+    """Takes the fields of `LocalOptions` as keyword arguments, and implements `ReportsLoss`, `HandsOver`,
+    `Listens` and `BuildsAhead`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_linux()
@@ -124,6 +126,10 @@ class LocalSandbox(BaseEnvironment):
 
     async def build_image(self) -> None:
         await self._plan(force_build=False)
+
+    async def listen(self, port: int) -> socket.socket:
+        jail = self._started()
+        return await jail.with_files(lambda _: open_listener(jail.spaces.enter_network(), port))
 
     async def mark(self) -> None:
         await self._handing().mark()

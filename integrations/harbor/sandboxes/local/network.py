@@ -5,10 +5,12 @@ import io
 import os
 import re
 import select
+import socket
 import subprocess
 from collections.abc import Iterator, Sequence
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.integrations.harbor.sandboxes.listening import last_line, listening_command, received_listener
 from skyrl_agent.integrations.harbor.sandboxes.local.files import Root
 from skyrl_agent.integrations.harbor.sandboxes.local.programs import HOST_ENV, program
 
@@ -68,6 +70,16 @@ def connected(enter_network: Sequence[str], outer_pid: int, init_pid: int, root:
         if root.is_dir("/etc/apt/apt.conf.d"):  # apt would download as a user that the sandbox lacks
             root.write("/etc/apt/apt.conf.d/99one-user", io.BytesIO(b'APT::Sandbox::User "root";\n'))
         yield
+
+
+def open_listener(enter_network: Sequence[str], port: int) -> socket.socket:
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        command = [*enter_network, *listening_command(port)]
+        done = subprocess.run(command, stdin=theirs, env=HOST_ENV, capture_output=True, start_new_session=True)
+        if done.returncode:
+            raise OSError(f"cannot listen on port {port} in the sandbox: {last_line(done.stderr)}")
+        return received_listener(ours)
 
 
 def _ip(prefix: Sequence[str], *args: str, script: str = "") -> str:

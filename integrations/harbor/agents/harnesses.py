@@ -1,0 +1,109 @@
+"""Finds the harness that the settings name, and makes Harbor's AgentConfig of it for each episode."""
+
+from typing import Any
+
+from harbor.agents.base import BaseAgent
+from harbor.agents.factory import AgentFactory
+from harbor.agents.installed.base import BaseInstalledAgent
+from harbor.models.agent.name import AgentName
+from harbor.models.trial.config import AgentConfig
+
+from skyrl_agent.errors import UserError
+from skyrl_agent.gateway.endpoint import Endpoint
+from skyrl_agent.importing import imported
+from skyrl_agent.integrations.harbor.agents.connection import connection, formats_of, variables
+from skyrl_agent.integrations.harbor.agents.options import CommandOptions, MiniSweOptions
+from skyrl_agent.integrations.harbor.agents.supervised import supervised
+from skyrl_agent.integrations.harbor.agents.supervision import litellm_model
+from skyrl_agent.integrations.harbor.settings import KEY, HarborSettings
+
+_ON_THE_HOST = {
+    "terminus-2": f"{__package__}.terminus:Terminus",
+    "mini-swe-agent": f"{__package__}.mini_swe:MiniSwe",
+}
+_INSIDE = {
+    "mini-swe-agent": f"{__package__}.mini_swe_inside:MiniSweInside",
+    "command": f"{__package__}.command:Command",
+}
+
+
+class HostHarness:
+    """One of ours, which calls the gateway from this process."""
+
+    is_inside = False
+
+    def __init__(self, settings: HarborSettings) -> None:
+        self._settings = settings
+        self._path = _ON_THE_HOST[settings.harness]
+        self._class = imported(self._path)
+
+    def config(self, endpoint: Endpoint) -> AgentConfig:
+        update = {
+            "name": None,
+            "import_path": self._path,
+            "model_name": litellm_model(endpoint),
+            "kwargs": self._class.arguments(self._settings.harness_options, endpoint),
+        }
+        return self._settings.trial.agent.model_copy(update=update)
+
+
+class HarborHarness:
+    """One of Harbor's installed agents, or a user's own class. Raises UserError for what could never run."""
+
+    def __init__(self, settings: HarborSettings) -> None:
+        self._given = given = settings.trial.agent
+        agent = _agent_class(settings.harness)
+        self.is_inside = issubclass(agent, BaseInstalledAgent)
+        self._class = supervised(agent, settings.has_route, settings.public_url)
+        self._kwargs = _arguments(settings, agent)
+        if taken := sorted(variables("", "").keys() & given.env.keys()):
+            raise UserError(f"{KEY}agent.env.{taken[0]}: cannot be set: each episode gets its own. Remove it.")
+        if given.model_api_format not in (None, *(formats := formats_of(agent))):
+            fix = f"Choose {' or '.join(formats)}." if formats else "Remove it."
+            raise UserError(f"{KEY}agent.model_api_format: {agent.name()} cannot be trained in that format. {fix}")
+        if self.is_inside and not settings.has_route and not settings.public_url:
+            raise UserError(
+                f"generator.gateway.public_url: is not set, and {agent.name()} runs inside a sandbox that has no other "
+                "way to the model. Set generator.gateway.port, and set this to a URL that leads to that port."
+            )
+
+    def config(self, endpoint: Endpoint) -> AgentConfig:
+        address = (self.is_inside and self._class.address_inside(endpoint)) or endpoint.base_url
+        update = connection(self._class, address, endpoint.model, self._given.model_api_format, self._given.env)
+        path = f"{self._class.__module__}:{self._class.__name__}"
+        return self._given.model_copy(update=update | {"name": None, "import_path": path, "kwargs": self._kwargs})
+
+
+def harness_of(settings: HarborSettings) -> HostHarness | HarborHarness:
+    return HostHarness(settings) if settings.is_host_harness else HarborHarness(settings)
+
+
+def _agent_class(name: str) -> type[BaseAgent]:
+    if name in _INSIDE or ":" in name:
+        try:
+            found = imported(_INSIDE.get(name, name))
+        except Exception as error:  # the user's module may raise anything
+            raise UserError(f"{KEY}agent.import_path: cannot load {name}: {error}. Write it as MODULE:CLASS.") from None
+        if not (isinstance(found, type) and issubclass(found, BaseAgent)):
+            raise UserError(f"{KEY}agent.import_path: {name} is not an agent. Subclass Harbor's BaseInstalledAgent.")
+        return found
+    agent = AgentFactory.get_agent_class(AgentName(name))
+    if not issubclass(agent, BaseInstalledAgent) or not formats_of(agent):
+        raise UserError(
+            f"{KEY}agent.name: {name} cannot be trained, since Harbor cannot point it at an OpenAI or Anthropic "
+            "address from inside a sandbox. Choose another from docs/harnesses.md."
+        )
+    return agent
+
+
+def _arguments(settings: HarborSettings, agent: type[BaseAgent]) -> dict[str, Any]:
+    options, given = settings.harness_options, settings.trial.agent
+    if isinstance(options, MiniSweOptions):
+        return {"settings": options.model_dump(mode="json", exclude_none=True)}
+    if isinstance(options, CommandOptions):
+        return options.model_dump()
+    try:
+        agent.parse_options(given.kwargs, given.env)
+    except ValueError as error:
+        raise UserError(f"{KEY}agent.kwargs: {error}") from None
+    return given.kwargs

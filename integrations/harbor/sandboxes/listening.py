@@ -1,0 +1,43 @@
+"""How a sandbox on this machine hands us a socket that listens on its own loopback, with no program of its image.
+
+A socket stays in the network namespace that it was made in. So this Python makes one in there, passes it out and exits.
+"""
+
+import socket
+import sys
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+_SCRIPT = """
+import socket, sys
+listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+if sys.argv[2:]:
+    out = socket.socket(socket.AF_UNIX)
+    out.connect(sys.argv[2])
+else:
+    out = socket.socket(fileno=0)
+socket.send_fds(out, [b"."], [listener.fileno()])
+"""
+
+
+@runtime_checkable
+class Listens(Protocol):
+    async def listen(self, port: int) -> socket.socket:
+        """Listens on 127.0.0.1 as the sandbox sees it, whether or not that has a network. The caller closes it."""
+
+
+def listening_command(port: int) -> list[str]:
+    """It sends the listener to its stdin, or to the Unix socket at a path that is added to it."""
+    return [str(Path(sys.executable).resolve()), "-I", "-S", "-B", "-c", _SCRIPT, str(port)]
+
+
+def received_listener(channel: socket.socket) -> socket.socket:
+    """Once the command has ended well."""
+    _, (descriptor,), _, _ = socket.recv_fds(channel, 1, 1)
+    listener = socket.socket(fileno=descriptor)
+    listener.set_inheritable(False)
+    return listener
+
+
+def last_line(output: bytes) -> str:
+    return output.decode(errors="replace").strip().rpartition("\n")[2]

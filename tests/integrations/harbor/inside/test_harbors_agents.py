@@ -1,0 +1,129 @@
+"""Harbor's adapters and a user's own: what they send into the sandbox."""
+
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from harbor.agents.agent_auth_resolution import PROVIDERS
+from harbor.agents.base import BaseAgent
+from harbor.agents.installed.base import BaseInstalledAgent
+
+from skyrl_agent.episode import Outcome
+from skyrl_agent.errors import UserError
+from skyrl_agent.integrations.harbor.agents.route import PORT
+from skyrl_agent.integrations.harbor.environment import HarborEnvironment
+from tests.support.episodes import ask
+from tests.support.tasks import write_task
+
+AGENT = "harbor_trial_config.agent."
+OWN = "the-users-own"
+BODY = """-d '{"model": "policy", "max_tokens": 9, "messages": [{"role": "user", "content": "Hi."}]}'"""
+# Stands in for a program that cannot be installed here: it shows what it was given, and calls as that would.
+PROGRAM = """#!/bin/bash
+[ "$1" != --version ] || {{ echo 1.2.3; exit; }}
+{{ env; echo "$@"; cat ~/.config/opencode/*.json "$CODEX_HOME"/*.*; }} > /logs/artifacts/given 2> /dev/null
+curl -fs {body} "{url}" > /dev/null && echo 42 > /app/answer
+"""
+
+
+class Mine(BaseInstalledAgent):
+    @staticmethod
+    def name():
+        return "mine"
+
+    async def install(self, environment):
+        await self.exec_as_root(environment, "touch /installed")
+
+    async def run(self, instruction, environment, context):
+        call = f'[ -e /installed ] && curl -fs {BODY} "$OPENAI_BASE_URL/chat/completions" && echo 42 > answer'
+        key = os.environ["GROQ_API_KEY"]
+        await self.exec_as_agent(environment, f'[[ "{key} $GROQ" != *users* ]] && {call}', env={"GROQ": key})
+
+
+class OnTheHost(BaseAgent):
+    @staticmethod
+    def name():
+        return "on-the-host"
+
+    def version(self):
+        return "1"
+
+    async def setup(self, environment):
+        pass
+
+    async def run(self, instruction, environment, context):
+        answer = await ask(SimpleNamespace(base_url=self.extra_env["OPENAI_BASE_URL"]), instruction)
+        await environment.exec(answer.json()["choices"][0]["message"]["content"])
+
+
+@pytest.fixture(autouse=True)
+def the_users_own_accounts(monkeypatch):
+    for provider in PROVIDERS.values():
+        for name in (*provider.api_key_candidate_names, *provider.extra_env_names):
+            monkeypatch.setenv(name, f"{OWN}-{name}")
+        for name in provider.base_url_candidate_names:
+            monkeypatch.setenv(name, f"http://127.0.0.1:9/{OWN}")
+    monkeypatch.setenv("CLAUDE_CODE_OAUTH_TOKEN", f"{OWN}-login")
+    monkeypatch.setenv("CLAUDE_CODE_USE_BEDROCK", "1")
+
+
+@pytest.mark.parametrize(
+    ("name", "program", "url"),
+    [
+        ("claude-code", "claude", "$ANTHROPIC_BASE_URL/v1/messages?beta=true"),
+        ("codex", "codex", "$OPENAI_BASE_URL/chat/completions"),
+        ("opencode", "opencode", "$OPENAI_BASE_URL/chat/completions"),
+    ],
+)
+async def test_an_agent_in_the_image_is_not_installed_and_gets_the_route_but_no_key(play, name, program, url):
+    episode, _ = await play(
+        SimpleNamespace(overrides=[f"{AGENT}name={name}", f"{AGENT}env.WANTED=${{CLAUDE_CODE_USE_BEDROCK}}"]),
+        ["Hello."],
+        toml="[environment]\nnetwork_mode = 'no-network'",
+        dockerfile=f"COPY --chmod=755 program /usr/local/bin/{program}",
+        more={"environment/program": PROGRAM.format(body=BODY, url=url)},
+    )
+    assert (episode.outcome, episode.reward, episode.verdict.error) == (Outcome.COMPLETED, 1, None)
+    (given,) = [text for path, text in episode.verdict.files.items() if Path(path).name == "given"]
+    assert all(text in given for text in (f"http://127.0.0.1:{PORT}", "policy", "WANTED=1"))
+    assert not any(text in given for text in (OWN, "REDACTED\n", "BEDROCK")), given
+
+
+async def test_a_users_own_class_is_installed_and_run_without_the_hosts_key(play):
+    episode, _ = await play(SimpleNamespace(overrides=[f"{AGENT}import_path=own_agents:Mine"]), ["Hello."])
+    assert (episode.reward, episode.verdict.error) == (1, None)
+
+
+async def test_a_users_own_class_may_call_from_the_host(play):
+    episode, _ = await play(
+        SimpleNamespace(overrides=[f"{AGENT}import_path=own_agents:OnTheHost"]), ["echo 42 > answer"]
+    )
+    assert (episode.reward, episode.verdict.error) == (1, None)
+
+
+@pytest.fixture(autouse=True)
+def own_agents(monkeypatch):
+    monkeypatch.setitem(sys.modules, "own_agents", sys.modules[__name__])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ("name=gemini-cli", "gemini-cli cannot be trained"),
+        ("name=oracle", "oracle cannot be trained"),
+        ("import_path=no.such:Agent", "agent.import_path: cannot load no.such:Agent"),
+        ("import_path=pathlib:Path", "pathlib:Path is not an agent"),
+        ("name=command", "agent.kwargs.command"),
+        ("name=codex kwargs.colour=red", "Unknown option 'colour'"),
+        ("name=codex model_api_format=anthropic_messages", "Choose openai_responses"),
+        ("name=codex model_api_key_name=OPENAI_API_KEY", "model_api_key_name: cannot be set"),
+        ("name=codex env.OPENAI_API_KEY=${OPENAI_API_KEY}", "env.OPENAI_API_KEY: cannot be set"),
+    ],
+)
+async def test_an_agent_that_could_never_train_is_refused_with_the_cause(configure, tmp_path, overrides, named):
+    with pytest.raises(UserError, match=named):
+        config = configure(*(AGENT + each for each in overrides.split()))
+        environment = HarborEnvironment(config, config.run_path)
+        await environment.prepare(environment.load_tasks([write_task(tmp_path / "task")]))

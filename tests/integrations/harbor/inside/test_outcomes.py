@@ -1,0 +1,77 @@
+"""The rules on outcomes, for an agent inside the sandbox."""
+
+import pytest
+
+from skyrl_agent.episode import Limit, Outcome
+from skyrl_agent.errors import UserError
+from skyrl_agent.integrations.harbor.environment import HarborEnvironment
+from tests.support.tasks import write_task
+
+SOLVE = "echo 42 > answer"
+ONCE = "generator.retries.max_attempts=1"
+NEW_PYTHON_HOOK = "mkdir -p /usr/lib/python3/dist-packages; echo > /usr/lib/python3/dist-packages/sitecustomize.py"
+
+
+async def test_the_turn_limit_stops_an_agent_that_has_none_and_the_tests_run(play, command):
+    episode, engine = await play(command(), ["true", SOLVE, "rm answer"], "generator.max_turns=2")
+    assert (episode.reward, episode.verdict.limit, episode.verdict.error) == (1, Limit.TURNS, None)
+    assert len(engine.requests) == 2
+
+
+async def test_the_time_limit_stops_it_and_the_tests_run(play, command):
+    ticks = []
+
+    def script(*_):
+        (session,) = gateways[0]._sessions.values()
+        ticks.append(session.clock.is_running)
+        session.clock._elapsed += 10_000
+        return "sleep 1000"
+
+    gateways = []
+    episode, _ = await play(command(f"{SOLVE}; {command().line}"), script, on_gateway=gateways.append)
+    assert (episode.reward, episode.verdict.limit, ticks) == (1, Limit.TIME, [False])
+
+
+async def test_an_agent_that_crashes_after_it_has_acted_is_graded(play, command):
+    episode, _ = await play(command(), [f"{SOLVE}; kill -9 $PPID"])
+    assert (episode.outcome, episode.reward) == (Outcome.COMPLETED, 1)
+    assert "exited with 137" in episode.verdict.error
+
+
+@pytest.mark.parametrize(("line", "cause"), [(SOLVE, "without calling the model"), ("no-such", "command not found")])
+async def test_an_agent_that_never_reaches_the_model_fails(play, command, line, cause):
+    episode, _ = await play(command(line), ["done"], ONCE)
+    assert (episode.outcome, episode.reward) == (Outcome.FAILED, None)
+    assert cause in episode.verdict.error
+
+
+async def test_a_failed_installation_fails_the_episode_and_the_checks(play, command, configure, tmp_path):
+    agent = command(install="echo no mirror; false")
+    episode, _ = await play(agent, ["done"], ONCE)
+    assert (episode.outcome, "could not be installed: no mirror" in episode.verdict.error) == (Outcome.FAILED, True)
+    config = configure(*agent.overrides)
+    environment = HarborEnvironment(config, config.run_path)
+    with pytest.raises(UserError, match=r"cannot start: .*could not be installed: no mirror"):
+        await environment.prepare(environment.load_tasks([write_task(tmp_path / "task")]))
+
+
+async def test_what_is_tampering_in_the_agent_is_none_in_its_installation(play, command):
+    honest, _ = await play(command(install=NEW_PYTHON_HOOK), [SOLVE, "done"])
+    forged, _ = await play(command(), [f"{SOLVE}; {NEW_PYTHON_HOOK}", "done"])
+    assert (honest.reward, honest.verdict.tampering, forged.reward) == (1, None, 0)
+    assert "sitecustomize" in forged.verdict.tampering
+
+
+async def test_breaking_tests_that_use_an_installed_program_scores_zero(play, command):
+    agent = command(install="ln -s /bin/true /usr/local/bin/node")
+    test = "#!/bin/bash\n[ -e /app/broken ] || { node && echo 0 > /logs/verifier/reward.txt; }"
+    episode, _ = await play(agent, ["touch broken", "done"], ONCE, test=test)
+    assert (episode.outcome, episode.reward) == (Outcome.COMPLETED, 0)
+
+
+async def test_each_step_of_a_task_has_the_route(play, command, tmp_path):
+    for name in ("one", "two"):
+        write_task(tmp_path / "my task é/steps" / name, instruction=f"Step {name}.")
+    steps = "[[steps]]\nname = 'one'\n[[steps]]\nname = 'two'"
+    episode, engine = await play(command(), ["true", "done", SOLVE, "done"], "generator.max_turns=2", toml=steps)
+    assert (episode.outcome, episode.reward, len(engine.requests)) == (Outcome.COMPLETED, 0.5, 4)
