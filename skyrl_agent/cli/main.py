@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from skyrl_agent.cli import prepare, prepare_text, sandboxes, tasks
+from skyrl_agent.cli import export, prepare, prepare_text, sandboxes, tasks, view
 from skyrl_agent.errors import RunError, UserError
 
 if TYPE_CHECKING:
@@ -94,7 +94,14 @@ def compare(
 
     scores = find_score(first), find_score(second)
     found = comparison.compare(*scores)
-    print(found.model_dump_json(indent=2) if as_json else comparison_text((first, second), scores, found))
+    if as_json:  # pydantic would leave a bidi override in a task's name unescaped
+        print(json.dumps(json.loads(found.model_dump_json()), indent=2))
+    else:
+        print(comparison_text((first, second), scores, found))
+
+
+app.command()(view.view)
+app.command()(export.export)
 
 
 @app.command()

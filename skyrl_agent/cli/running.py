@@ -92,7 +92,8 @@ def _next_steps(config: Config, arguments: list[str], result: launch.Result) -> 
         kept = [argument for argument in arguments if not argument.startswith(replaced)]
         return "    " + shlex.join([_program(), verb, *kept, *overrides])
 
-    lines = ["", "Next:"]
+    lines = ["", "Next:", "  Read its curves and episodes in a browser:"]
+    lines.append("    " + shlex.join([_program(), "view", str(result.run_dir)]))
     if config.data.val_data and not config.trainer.policy.model.lora.exports_adapter:
         model = f"trainer.policy.model.path={result.model}"
         lines += [
@@ -110,7 +111,7 @@ def _next_steps(config: Config, arguments: list[str], result: launch.Result) -> 
     if arguments[0] == "quickstart":
         lines.append("  Train an agent that must read before it acts, over several turns:")
         lines.append(f"    {shlex.quote(_program())} train multi-turn")
-    return lines if len(lines) > 2 else []
+    return lines
 
 
 def _program() -> str:

@@ -1,0 +1,185 @@
+import shutil
+from dataclasses import replace
+
+import pyarrow.parquet as pq
+import pytest
+
+from skyrl_agent.episode import Task, Usage, Verdict
+from skyrl_agent.runs.episodes import episodes_path
+from skyrl_agent.tokens import TokenTree
+from skyrl_agent.viewer import search
+from skyrl_agent.viewer.files import EpisodeFile
+from tests.support.episodes import linear_tree
+from tests.support.viewed import COPY, SUM, add_to_journal, configure, played, record, store
+
+PASSED = Verdict.graded(1)
+
+
+def found(ask, **query):
+    while (page := ask("episodes", **query))["searched"] < 1:
+        pass
+    return [row["episode_id"] for row in page["rows"]]
+
+
+def standing(ask, name):
+    return next(row["untrained"] for row in ask("group", id=name) if row["episode_id"] == name)
+
+
+def test_each_filter_finds_just_its_episodes(ask):
+    for query, expected in [
+        ({"task": "SOR"}, ["filtered", "same", "lost-too"]),
+        ({"task_id": "sum-id"}, ["held-out"]),
+        ({"step_min": 2, "task": "copy"}, ["cheat", "half"]),
+        ({"step_max": 0}, ["held-out"]),
+        ({"phase": "eval"}, ["held-out"]),
+        ({"outcome": "failed"}, ["lost", "lost-too"]),
+        ({"reward_max": 0}, ["held-out", "wrong", "overlong"]),
+        ({"reward_min": 0.1, "reward_max": 0.9}, ["half"]),
+        ({"tampered": "yes"}, ["cheat"]),
+        ({"tampered": "no", "reward_min": 1, "order": "newest"}, ["same", "filtered", "right"]),
+        ({"step_min": 2, "order": "lowest"}, ["half", "cheat", "same", "lost-too"]),
+        ({"text": "assertionerror", "phase": "train"}, ["wrong"]),
+        ({"text": 'echo "GRÜ'}, ["right"]),
+        ({"text": 'echo "Grüße 日本"'}, ["right"]),
+        ({"text": "sandbox started"}, ["right"]),
+        ({"text": "conftest.py"}, ["cheat"]),
+        ({"text": ".*("}, []),
+    ]:
+        assert found(ask, **query) == expected, query
+
+
+def test_a_long_search_answers_in_parts(ask, monkeypatch):
+    monkeypatch.setattr(search, "_SLICE_SECONDS", -1)
+    pages = [ask("episodes", text="Thinking") for _ in range(3)]
+    assert [(page["total"], round(page["searched"], 1)) for page in pages] == [(1, 0.3), (6, 0.7), (10, 1)]
+
+
+def test_failures_are_grouped_by_cause_and_lead_to_their_episodes(ask):
+    causes = {row["cause"]: row["episodes"] for row in ask("failures")["causes"]}
+    assert {cause: found(ask, cause=cause) for cause in causes} == {
+        "failed: sandbox … died after … s": ["lost", "lost-too"],
+        "wrong: the agent stopped, and the reward was below 1": ["held-out", "wrong"],
+        "truncated: context": ["overlong"],
+        "tampered: wrote /tests/conftest.py": ["cheat"],
+        "wrecked: it ended its shell": ["half"],
+    }
+    assert list(causes.values()) == [2, 2, 1, 1, 1]
+
+
+def test_the_map_leaves_failed_episodes_out_of_its_rates(ask):
+    rows = ask("map", order="highest")["rows"]
+    cells = {row["task"]: [(cell["rate"], cell["failed"], cell["tampered"]) for cell in row["cells"]] for row in rows}
+    assert list(cells.items()) == [("sort", [(1, 0, 0), (1, 1, 0)]), ("copy", [(1 / 3, 1, 0), (0.5, 0, 1)])]
+    assert [row["task"] for row in ask("map", phase="eval")["rows"]] == ["sum"]
+
+
+def test_many_tasks_and_steps_come_in_pages_and_shared_columns(ask, run_dir):
+    for step in range(3, 63):
+        store(run_dir, step, "train", [played(f"e{step}", Task(f"t{step}", f"task-{step:02}", ""), PASSED)])
+    last = ask("map", page=99)
+    assert (last["total"], last["page"], len(last["rows"])) == (62, 2, 12)
+    assert last["columns"] == [[step, step + 1] for step in range(1, 63, 2)]
+    assert [cell is not None for cell in last["rows"][-1]["cells"]] == [False] * 30 + [True]
+    assert found(ask, page=2) == [f"e{step}" for step in range(43, 63)]
+
+
+def test_an_episode_says_why_it_was_not_trained(ask, run_dir):
+    assert [standing(ask, name) for name in ("right", "wrong", "cheat")] == [None] * 3
+    reasons = {
+        "held-out": "evaluation",
+        "lost": "failed",
+        "overlong": "masked",
+        "filtered": "filtered",
+        "same": "equal",
+    }
+    for name, word in reasons.items():
+        assert word in standing(ask, name)
+    configure(run_dir, algorithm={"use_kl_loss": True})
+    assert standing(ask, "same") is None
+
+
+def test_an_episode_is_listed_once_on_its_way_from_the_journal_to_training(ask, run_dir):
+    episodes = [played("early", SUM, PASSED, 'echo ", "messages": "'), played("late", SUM, Verdict.graded(0))]
+    revisions = [ask("run")["revision"], ask("run")["revision"]]
+    add_to_journal(run_dir, 3, episodes[0])
+    revisions.append(ask("run")["revision"])
+    assert revisions[0] == revisions[1] != revisions[2]
+    assert found(ask, step_min=3) == found(ask, text="output of early") == ["early"]
+    before = ask("contents", ids="early"), ask("tokens", id="early")["branches"]
+    store(run_dir, 3, "train", episodes)
+    assert found(ask, step_min=3) == ["early", "late"]
+    shutil.rmtree(run_dir / "journal")
+    assert (ask("contents", ids="early"), ask("tokens", id="early")["branches"]) == before
+    assert "yet" in standing(ask, "early")
+    record(run_dir, {"step": 3})
+    assert standing(ask, "early") is None
+
+
+def test_an_episode_that_moves_while_it_is_read_is_found_again(ask, run_dir, monkeypatch):
+    episode, rows = played("moving", SUM, PASSED), EpisodeFile.rows
+    add_to_journal(run_dir, 3, episode)
+
+    def move_first(file, *arguments):
+        if file.is_journal:
+            store(run_dir, 3, "train", [episode])
+            shutil.rmtree(run_dir / "journal")
+        return rows(file, *arguments)
+
+    monkeypatch.setattr(EpisodeFile, "rows", move_first)
+    assert ask("contents", ids="moving")[0]["instruction"] == SUM.instruction
+
+
+def test_replaced_and_removed_files_are_followed(ask, client, run_dir):
+    assert "cheat" in found(ask, text="Thinking")
+    store(run_dir, 2, "train", [played("again", COPY, PASSED)])
+    episodes_path(run_dir, 1, "train").unlink()
+    assert found(ask, text="Thinking") == ["held-out", "again"]
+    gone = client.get("api/contents?ids=cheat")
+    assert (gone.status_code, "no such episode" in gone.json()["error"]) == (404, True)
+
+
+def test_damaged_and_later_files_are_named_and_the_rest_is_shown(ask, run_dir):
+    episodes_path(run_dir, 0, "eval").write_bytes(b"PAR1")
+    later = episodes_path(run_dir, 1, "train")
+    pq.write_table(pq.read_table(later).replace_schema_metadata({"format_version": "99"}), later)
+    (run_dir / "config.yaml").write_text("{")
+    with (run_dir / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 3, "reward/mean": NaN}\n{"step": 4, "rew')
+    damaged, unknown = ask("count")["problems"]
+    assert "step_000000_eval.parquet: cannot be read" in damaged
+    assert "step_000001_train.parquet: is in format 99" in unknown
+    assert len(found(ask)) == 4
+    assert standing(ask, "cheat") is None
+    assert ask("metrics")["reward/mean"] == [None, 0.5, pytest.approx(2.5 / 3), None]
+
+
+def test_a_file_of_an_earlier_release_lacks_columns_and_is_shown(ask, run_dir):
+    path = episodes_path(run_dir, 1, "train")
+    newer = ["tampering", "files", "calls", "prompt_tokens", "reply_tokens", "times", "filtered", "tools"]
+    pq.write_table(pq.read_table(path).drop_columns(newer), path)
+    assert ask("count") == {"episodes": 10, "problems": []}
+    assert found(ask, text="Grüße", tampered="no") == ["right"]
+    assert ask("contents", ids="right")[0]["files"] == {}
+    assert standing(ask, "right") is None
+
+
+def test_an_endpoints_episode_has_messages_and_no_tokens(ask, run_dir):
+    episode = replace(played("relayed", SUM, PASSED), tree=TokenTree(), reported_usage=Usage(2, 30, 10))
+    store(run_dir, 0, "eval", [episode])
+    assert len(ask("contents", ids="relayed")[0]["turns"]) == 4
+    assert ask("tokens", id="relayed") == {"segments": [], "branches": [], "note": None}
+
+
+def test_a_row_far_into_a_large_file_is_the_one_asked_for(ask, run_dir):
+    many = [replace(played(f"e{i}", SUM, PASSED), tree=linear_tree([1], [2] * (i + 1))) for i in range(150)]
+    store(run_dir, 3, "train", many)
+    outputs = [row["turns"][2]["parts"][0]["text"] for row in ask("contents", ids="e140,e3")]
+    assert outputs == ["output of e140", "output of e3"]
+    assert ask("tokens", id="e140")["segments"][1]["length"] == 141
+
+
+def test_a_run_with_no_episodes_yet_answers_everything(ask, run_dir):
+    shutil.rmtree(run_dir / "episodes")
+    (run_dir / "metrics.jsonl").unlink()
+    assert [ask(name, text="x")["total"] for name in ("episodes", "map", "failures")] == [0, 0, 0]
+    assert (ask("metrics"), ask("run")["written_ms"]) == ({"step": []}, None)

@@ -1,0 +1,58 @@
+import re
+import signal
+import subprocess
+
+import httpx
+from filelock import FileLock
+
+from skyrl_agent.cli.text import printable
+from tests.support.command import PROGRAM, run
+
+
+def test_only_loopback_names_are_answered(viewer, client):
+    assert viewer.server_address[0] == "127.0.0.1"
+    hosts = {"localhost:9000": 200, "[::1]:80": 200, "rebound.example": 403, "localhost.rebound.example:80": 403}
+    for path in ("", "api/episodes"):
+        assert {host: client.get(path, headers={"Host": host}).status_code for host in hosts} == hosts
+
+
+def test_it_serves_its_page_under_a_strict_policy_and_no_other_file(client):
+    policy = client.get("").headers["Content-Security-Policy"]
+    assert "default-src 'none'" in policy
+    assert "unsafe" not in policy
+    assert {client.get(path).status_code for path in ("config.yaml", "%2e%2e/server.py", "api/index")} == {404}
+    assert client.post("api/run").status_code == 501
+
+
+def test_a_bad_number_is_named(client):
+    answer = client.get("api/episodes?page=nan")
+    assert (answer.status_code, answer.json()) == (400, {"error": "page: 'nan' is not a number."})
+
+
+def test_the_command_shows_a_held_folder_changes_nothing_and_ends_on_ctrl_c(run_dir):
+    def state():
+        return {path: (path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in [run_dir, *run_dir.rglob("*")]}
+
+    command = [PROGRAM, "view", str(run_dir), "--port", "0"]
+    with FileLock(run_dir / ".lock"):
+        before = state()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                url = re.search(r"http://\S+", process.stdout.readline())[0]
+                for name in ("run", "metrics", "episodes?text=ls", "group?id=right", "tokens?id=right"):
+                    httpx.get(f"{url}api/{name}", verify=False, trust_env=False, timeout=60).raise_for_status()
+            finally:
+                process.send_signal(signal.SIGINT)
+            assert (process.wait(), process.stderr.read()) == (0, "")
+        assert state() == before
+
+
+def test_bad_input_says_what_to_do(viewer, run_dir):
+    assert f"is not a run folder. Give one of: {run_dir}." in run("view", run_dir.parent, expect=2).stderr
+    assert "Give another port" in run("view", run_dir, "--port", viewer.server_address[1], expect=2).stderr
+    assert r"\x1b[2J\u202egone: does not exist" in run("view", "\x1b[2J\u202egone", expect=2).stderr
+
+
+def test_the_console_spells_out_what_a_terminal_would_obey():
+    assert printable("\x00\x9b\r\u202e\u2066\u200f\ud800") == r"\x00\x9b\r\u202e\u2066\u200f\ud800"
+    assert printable("日本\tשם\n") == "日本\tשם\n"
