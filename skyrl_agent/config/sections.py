@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from skyrl_agent.algorithms.config import AlgorithmConfig
+from skyrl_agent.config import problems
 from skyrl_agent.config.openenv import OpenEnvConfig
 from skyrl_agent.config.skyrl_gym import TEXT_ENVIRONMENTS, GymConfig
 from skyrl_agent.config.verifiers import VerifiersConfig
@@ -23,7 +24,6 @@ from skyrl_agent.runs.config import RunConfig
 from skyrl_agent.schema import Section, UserPath
 from skyrl_agent.trainer.config import UpdateConfig
 
-_NO_ENDPOINT = "generator.endpoint.base_url: an endpoint can be evaluated, but not trained. Remove the key."
 _REINFORCEMENT_ONLY = (
     *("policy_mini_batch_size", "update_epochs_per_batch", "fully_async", "curriculum"),
     *("critic", "critic_mini_batch_size", "teacher"),
@@ -134,78 +134,16 @@ class Config(Section):
             generator = generator.model_copy(update={"inference_engine": EngineConfig(), "num_rollout_workers": 0})
         return self.model_copy(update={"trainer": trainer.model_copy(update=changes), "generator": generator})
 
-    def imitation_problems(self) -> list[str]:
-        problems = [] if self.data.train_data else ["data.train_data: is empty. Set it to a run, or to conversations."]
-        if self.trainer.teacher.is_set:
-            problems.append("trainer.teacher: sft has no use for it. Remove its keys, or distil with `train`.")
-        if self.trainer.critic.model.path:
-            problems.append("trainer.critic: sft has no use for it. Set trainer.algorithm.advantage_estimator=grpo.")
-        return problems + [_NO_ENDPOINT] * bool(self.generator.endpoint.base_url) + self.size_problems()
-
     def training_problems(self) -> list[str]:
         """What is fine for an evaluation, and wrong for training."""
-        sampling = self.generator.sampling_params
-        cut = "the trainer scores the whole distribution, so its gradient would not be that of what was sampled"
-        rules = [
-            (not self.data.train_data, "data.train_data: is empty. Set it to a folder of tasks."),
-            (bool(self.generator.endpoint.base_url), _NO_ENDPOINT),
-            (sampling.top_k > 0, f"generator.sampling_params.top_k: {cut}. Set it to -1."),
-            (sampling.top_p < 1, f"generator.sampling_params.top_p: {cut}. Set it to 1."),
-            (
-                sampling.temperature == 0,
-                "generator.sampling_params.temperature: at 0 a group's episodes are all alike. Set it above 0.",
-            ),
-            (
-                self.generator.n_samples_per_prompt < 2 and self.trainer.algorithm.compares_episodes,
-                f"generator.n_samples_per_prompt: {self.trainer.algorithm.advantage_estimator.upper()} compares the "
-                "episodes of a group. Set it to 2 or more.",
-            ),
-            (
-                bool(self.trainer.teacher.url) and sampling.temperature != 1,
-                "generator.sampling_params.temperature: a teacher behind a URL scores at temperature 1, and the policy "
-                "must be compared with it at the same. Set it to 1, or use trainer.teacher.model.path.",
-            ),
-            *(
-                (
-                    is_on and self.generator.n_samples_per_prompt < 2,
-                    f"{key}: a group of one always has equal rewards. Set generator.n_samples_per_prompt to 2 or more.",
-                )
-                for key, is_on in (
-                    ("trainer.algorithm.dynamic_sampling.type", bool(self.trainer.algorithm.dynamic_sampling.type)),
-                    ("trainer.curriculum.enabled", self.trainer.curriculum.enabled),
-                )
-            ),
-            (
-                self.trainer.algorithm.overlong_buffer > sampling.max_generate_length,
-                f"trainer.algorithm.overlong_buffer_len: {self.trainer.algorithm.overlong_buffer} is more than a whole "
-                f"reply. Set it to at most max_generate_length ({sampling.max_generate_length}).",
-            ),
-        ]
-        return [problem for is_broken, problem in rules if is_broken]
+        return list(problems.in_training(self))
 
     def size_problems(self) -> list[str]:
         """Batches and ranks that do not divide or agree."""
-        trainer, placement = self.trainer, self.trainer.placement
-        batch, problems = trainer.train_batch_size, []
-        for role in ("policy", "critic"):
-            if (size := getattr(trainer, f"{role}_mini_batch_size")) and batch % size:
-                problems.append(
-                    f"trainer.{role}_mini_batch_size: {size} must divide train_batch_size ({batch}). Change either."
-                )
-            if (shards := getattr(trainer, role).fsdp_config.fsdp_size) > 0 and placement.world_size % shards:
-                problems.append(
-                    f"trainer.{role}.fsdp_config.fsdp_size: {shards} must divide the trainer's {placement.world_size} "
-                    "rank(s). Change it, or set it to -1."
-                )
-        for role, model in (("ref", "reference"), ("critic", "critic")):
-            for name in ("num_nodes", "num_gpus_per_node"):
-                own, policy = getattr(placement, f"{role}_{name}"), getattr(placement, f"policy_{name}")
-                if own not in (None, policy):
-                    problems.append(
-                        f"trainer.placement.{role}_{name}: {own} cannot be honoured: the {model} is sharded beside "
-                        f"the policy, whose policy_{name} is {policy}. Remove the key."
-                    )
-        return problems
+        return list(problems.in_sizes(self))
+
+    def imitation_problems(self) -> list[str]:
+        return list(problems.in_imitation(self))
 
     def evaluation_problems(self) -> list[str]:
-        return [] if self.data.val_data else ["data.val_data: is empty. Set it to a folder of tasks."]
+        return list(problems.in_evaluation(self))
