@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.schema import expanded
 
 PLAIN_DECODERS = frozenset(
     {"gemma", "llama", "mistral", "mixtral", "olmo2", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"}
@@ -17,6 +18,7 @@ PLAIN_DECODERS = frozenset(
 """Architectures that mix tokens only by softmax attention, take positions from `position_ids`, and whose logits are
 `lm_head(hidden)`. Tests hold each one to flat sequences. Any other may have a recurrence, ALiBi or scaled logits."""
 
+_BATCH_ROPES = ("dynamic", "longrope")  # these change their frequencies with the longest position in the batch
 _POLICY = "trainer.policy.model.path"
 
 
@@ -24,11 +26,11 @@ def shares_prefixes(config: Any, max_seq_len: int) -> bool:
     """Whether attending to its ancestors in a tree gives each token what its own flat sequence would."""
     window = getattr(config, "sliding_window", None)
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    # These two kinds of RoPE change their frequencies with the longest position in the batch.
     return config.model_type in PLAIN_DECODERS and (not window or window >= max_seq_len) and rope not in _BATCH_ROPES
 
 
-_BATCH_ROPES = ("dynamic", "longrope")
+def head_width(sizes: Any) -> int:
+    return int(getattr(sizes, "head_dim", None) or sizes.hidden_size // sizes.num_attention_heads)
 
 
 def default_device() -> torch.device:
@@ -102,12 +104,12 @@ def check_context(path: str, max_seq_len: int, key: str = _POLICY) -> None:
 
 
 def _expanded(path: str) -> str:
-    return str(Path(path).expanduser()) if path.startswith("~") else path
+    return str(expanded(path)) if path.startswith("~") else path
 
 
 @contextmanager
 def _explained(path: str, key: str) -> Iterator[None]:
-    if path.startswith(("/", ".", "~")) and not Path(path).expanduser().is_dir():
+    if path.startswith(("/", ".", "~")) and not expanded(path).is_dir():
         raise UserError(f"{key}: there is no folder {path}. Give a model folder or a hub name.")
     try:
         yield

@@ -1,4 +1,4 @@
-"""What every section of the config has in common, and how a mistake in one is worded."""
+"""What every section of the config has in common, its dotted keys, and how a mistake in one is worded."""
 
 import difflib
 import os
@@ -45,6 +45,19 @@ def known_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
         yield prefix + name
         if inner := subsection(field.annotation):
             yield from known_keys(inner, f"{prefix}{name}.")
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "", *, keep_empty: bool = False) -> Iterator[tuple[str, Any]]:
+    """Each value with its dotted key. An empty section is left out, unless it is kept as a value."""
+    for name, value in values.items():
+        if isinstance(value, Mapping) and (value or not keep_empty):
+            yield from flattened(value, f"{prefix}{name}.", keep_empty=keep_empty)
+        else:
+            yield f"{prefix}{name}", value
+
+
+def is_under(key: str, sections: tuple[str, ...]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:

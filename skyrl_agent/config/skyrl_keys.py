@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.schema import is_under
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +39,9 @@ _ALWAYS: dict[str, tuple[tuple[Any, ...], str]] = {
     "generator.merge_stepwise_output": ((True,), "turns that share a history are always merged"),
     "generator.async_engine": ((True,), "engines are always asynchronous"),
     "generator.enable_http_endpoint": ((True,), "harnesses always reach the model over HTTP"),
-    "generator.sampling_params.logprobs": ((0, 1, None), "the sampled token's log-probability is all that is recorded"),
-    "generator.eval_sampling_params.logprobs": (
-        (0, 1, None),
-        "the sampled token's log-probability is all that is recorded",
+    **dict.fromkeys(
+        ("generator.sampling_params.logprobs", "generator.eval_sampling_params.logprobs"),
+        ((0, 1, None), "the sampled token's log-probability is all that is recorded"),
     ),
     "generator.use_conversation_multi_turn": ((True,), "an observation is always a message of its own"),
     **dict.fromkeys(
@@ -60,7 +60,7 @@ _UNSUPPORTED = {
 
 def canonical(key: str) -> str:
     for spelling, ours in _SPELLINGS.items():
-        if _is_under(key, spelling):
+        if is_under(key, (spelling,)):
             return canonical(ours + key.removeprefix(spelling))
     return key
 
@@ -73,14 +73,10 @@ def without_fixed_keys(settings: dict[str, Any]) -> dict[str, Any]:
             allowed, reason = _ALWAYS[key]
             if value not in allowed:
                 problems.append(f"{key}: {value} cannot be honoured: {reason}. Remove the key.")
-        elif reasons := [reason for section, reason in _UNSUPPORTED.items() if _is_under(key, section)]:
+        elif reasons := [reason for section, reason in _UNSUPPORTED.items() if is_under(key, (section,))]:
             problems.append(f"{key}: cannot be honoured: {reasons[0]}. Remove the key.")
     if problems:
         raise UserError("\n".join(problems))
     if fixed := [key for key in settings if key in _ALWAYS]:
         logger.warning("These keys select what skyrl-agent always does, and can be left out: %s", ", ".join(fixed))
     return {key: value for key, value in settings.items() if key not in _ALWAYS}
-
-
-def _is_under(key: str, section: str) -> bool:
-    return key == section or key.startswith(section + ".")

@@ -17,8 +17,10 @@ from skyrl_agent.inference.forward_passes import create_forward_pass
 from skyrl_agent.inference.pooled_attention import plan_step
 from skyrl_agent.inference.prefix_cache import PrefixCache
 from skyrl_agent.inference.spans import Span
-from skyrl_agent.models import shares_prefixes
+from skyrl_agent.models import head_width, shares_prefixes
 from skyrl_agent.tokens import ROOT, common_prefix_length
+
+_SEPARATE_CONTEXTS = 4  # at once, in a SeparateDecoder: more would cost memory and gain no speed
 
 
 @dataclass(eq=False)
@@ -60,7 +62,7 @@ class SharedDecoder:
         self._token_budget = config.max_num_batched_tokens
         sizes = model.config
         self._heads_per_key = sizes.num_attention_heads // sizes.num_key_value_heads
-        width = getattr(sizes, "head_dim", None) or sizes.hidden_size // sizes.num_attention_heads
+        width = head_width(sizes)
         slot_bytes = sizes.num_hidden_layers * 2 * sizes.num_key_value_heads * width * model.dtype.itemsize
         affordable = _cache_bytes(config, model.device) // slot_bytes
         self._capacity = max(max_seq_len, min(affordable, max_seq_len * config.max_num_seqs))
@@ -178,9 +180,6 @@ class SeparateDecoder:
 
     def forget(self) -> None:
         self._caches = {context: _OwnCache() for context in self._caches}
-
-
-_SEPARATE_CONTEXTS = 4  # more would cost memory and gain no speed
 
 
 def _cache_bytes(config: EngineConfig, device: torch.device) -> int:

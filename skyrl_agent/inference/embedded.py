@@ -4,7 +4,6 @@ import asyncio
 import random
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -16,7 +15,7 @@ from skyrl_agent.inference.decoders import Context, create_decoder
 from skyrl_agent.inference.engine import Completion, FinishReason, Request, Weights
 from skyrl_agent.inference.panels import copy_weight
 from skyrl_agent.inference.sampling import sample
-from skyrl_agent.inference.stop_texts import ends_in_stop
+from skyrl_agent.inference.stop_texts import Decode, ends_in_stop
 
 
 @dataclass(eq=False)
@@ -45,9 +44,7 @@ class _Job:
 class EmbeddedEngine:
     """Owns `model`. Requests join the batch between forward passes, and leave it as they finish."""
 
-    def __init__(
-        self, model: PreTrainedModel, decode: Callable[[list[int]], str], config: EngineConfig, max_seq_len: int
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, decode: Decode, config: EngineConfig, max_seq_len: int) -> None:
         self.version = 0
         self._model = model.requires_grad_(False)
         self._decode = decode
@@ -66,10 +63,8 @@ class EmbeddedEngine:
         return self._decoder.computed_tokens
 
     async def generate(self, request: Request) -> Completion:
-        max_length = len(request.prompt_ids) + request.max_tokens
-        if not request.prompt_ids or request.max_tokens < 1 or max_length > self._max_seq_len:
-            raise ValueError(f"a prompt and its reply must each have tokens, and at most {self._max_seq_len} in all")
-        context = Context(list(request.prompt_ids), max_length)
+        request.check_fits(self._max_seq_len)
+        context = Context(list(request.prompt_ids), request.max_length)
         job = _Job(request, context, random.Random(request.seed), asyncio.get_running_loop().create_future())
         self._waiting.append(job)
         if self._serving is None or self._serving.done():

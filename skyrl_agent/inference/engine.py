@@ -25,6 +25,14 @@ class Request:
     episode_id: str = ""
     """Requests of one episode share their history, so they belong on one cache."""
 
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt_ids) + self.max_tokens
+
+    def check_fits(self, max_seq_len: int) -> None:
+        if not self.prompt_ids or self.max_tokens < 1 or self.max_length > max_seq_len:
+            raise ValueError(f"a prompt and its reply must each have tokens, and at most {max_seq_len} in all")
+
 
 @dataclass(frozen=True)
 class Completion:

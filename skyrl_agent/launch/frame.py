@@ -17,9 +17,9 @@ from skyrl_agent.redaction import RedactingFormatter
 from skyrl_agent.rollout.environment import Environment, HasLifecycle
 from skyrl_agent.runs.checkpoints import saved_steps, step_folder
 from skyrl_agent.runs.metrics import Metrics
-from skyrl_agent.schema import expanded
+from skyrl_agent.schema import expanded, flattened
 from skyrl_agent.scores.score import Settings
-from skyrl_agent.scores.settings import REASONING, flattened
+from skyrl_agent.scores.settings import REASONING
 
 logger = logging.getLogger(__name__)
 

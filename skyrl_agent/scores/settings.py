@@ -1,12 +1,15 @@
 """The settings that can move a score."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from skyrl_agent.schema import flattened, is_under
 from skyrl_agent.scores.score import Settings
+
+__all__ = ["REASONING", "differences", "flattened", "is_under", "score_settings"]
 
 REASONING = "generator.gateway.keep_reasoning"
 _TEMPLATE = "generator.gateway.chat_template"
@@ -28,18 +31,6 @@ def score_settings(config: Mapping[str, Any]) -> Settings:
         with suppress(OSError):
             settings[_TEMPLATE] = "sha256:" + hashlib.sha256(Path(settings[_TEMPLATE]).read_bytes()).hexdigest()[:16]
     return settings
-
-
-def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from flattened(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
-
-
-def is_under(key: str, sections: tuple[str, ...]) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
 def differences(first: Settings, second: Settings) -> dict[str, tuple[Any, Any]]:

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from skyrl_agent.models import head_width
 from skyrl_agent.trainer.packing import Pack
 from skyrl_agent.trainer.spans import Span, attend_in_spans, plan_spans
 
@@ -27,10 +28,6 @@ def use_tree_attention(model: Any) -> None:
 
 def is_sparse(sizes: Any, device: torch.device) -> bool:
     return device.type == "cuda" and head_width(sizes) >= _NARROWEST_HEAD
-
-
-def head_width(sizes: Any) -> int:
-    return int(getattr(sizes, "head_dim", None) or sizes.hidden_size // sizes.num_attention_heads)
 
 
 def tree_mask(pack: Pack, device: torch.device, sizes: Any) -> list[Span] | BlockMask | None:

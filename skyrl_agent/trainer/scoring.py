@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from skyrl_agent.models import PLAIN_DECODERS
-from skyrl_agent.trainer.attention import head_width, mask_arguments, tree_mask, use_tree_attention
+from skyrl_agent.models import PLAIN_DECODERS, head_width
+from skyrl_agent.trainer.attention import mask_arguments, tree_mask, use_tree_attention
 from skyrl_agent.trainer.head import OnEntropy, head_logprobs, select_logprobs
 from skyrl_agent.trainer.packing import Pack, PassCost
 

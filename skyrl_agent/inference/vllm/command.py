@@ -2,10 +2,10 @@
 
 import json
 import os
-from pathlib import Path
 from typing import Any, Literal
 
 from skyrl_agent.inference.config import EngineConfig
+from skyrl_agent.schema import expanded
 
 type Transfer = Literal["nccl", "ipc", "files"]
 
@@ -24,7 +24,7 @@ def server_arguments(
 ) -> tuple[str, ...]:
     """`transfer` is None if the weights never change."""
     settings: dict[str, Any] = {
-        "model": str(Path(model_path).expanduser()) if model_path.startswith("~") else model_path,
+        "model": str(expanded(model_path)) if model_path.startswith("~") else model_path,
         "served_model_name": config.served_model_name,
         "dtype": dtype,
         "max_model_len": max_seq_len,

@@ -29,9 +29,7 @@ class VllmEngine:
         self._episodes = Counter[Server]()
 
     async def generate(self, request: Request) -> Completion:
-        length = len(request.prompt_ids) + request.max_tokens
-        if not request.prompt_ids or request.max_tokens < 1 or length > self._max_seq_len:
-            raise ValueError(f"a prompt and its reply must each have tokens, and at most {self._max_seq_len} in all")
+        request.check_fits(self._max_seq_len)
         started, reply, interruptions = time.monotonic(), Reply(request, self._decode), 0
         while reply.finish_reason is None:
             server = self._choose(request.episode_id, await self._pool.ready())

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from skyrl_agent.schema import expanded
+
 SERVE = Path(__file__).with_name("serve.py")
 
 _GRACE_SECONDS = 5
@@ -78,7 +80,7 @@ class LocalHost:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind((self._address, 0))
         port = reservation.getsockname()[1]
-        python = str(Path(command.python).expanduser()) if command.python else sys.executable
+        python = str(expanded(command.python)) if command.python else sys.executable
         # -P keeps the script's folder off the module path.
         server = [python, "-P", str(SERVE), f"--host={self._address}", f"--port={port}", *command.arguments]
         command.log.parent.mkdir(parents=True, exist_ok=True)

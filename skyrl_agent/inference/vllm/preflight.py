@@ -5,12 +5,12 @@ import importlib.util
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from skyrl_agent.inference.config import EngineConfig
 from skyrl_agent.inference.vllm.remote import access_problem
 from skyrl_agent.inference.vllm.serve import KEY_VARIABLE
 from skyrl_agent.inference.vllm.server import create_session
+from skyrl_agent.schema import expanded
 
 _ENGINE = "generator.inference_engine."
 INSTALL = "Install the extra skyrl-agent[vllm] with `pip install '.[vllm]'` in the checkout"
@@ -44,7 +44,7 @@ async def remote_problems(config: EngineConfig, *, trains: bool) -> list[str]:
 
 def _interpreter_problems(python: str) -> list[str]:
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}  # as a server's is
-    command = [str(Path(python).expanduser()), "-P", "-c", _FIND_VLLM]
+    command = [str(expanded(python)), "-P", "-c", _FIND_VLLM]
     try:
         answer = subprocess.run(
             command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS
