@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from skyrl_agent.algorithms.trials import function_problems
+from skyrl_agent.algorithms.custom_checks import function_problems
 from skyrl_agent.cluster.local import LocalMachine, visible_gpus
 from skyrl_agent.config import Config
 from skyrl_agent.episode import Task

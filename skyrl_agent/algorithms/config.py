@@ -13,7 +13,6 @@ from pydantic import (
     model_validator,
 )
 
-from skyrl_agent.algorithms.dynamic_sampling import DynamicSamplingConfig
 from skyrl_agent.schema import Section
 
 type LossReduction = Literal["token_mean", "sequence_mean", "seq_mean_token_sum_norm"]
@@ -35,6 +34,9 @@ _READ_BY = {
 }
 
 
+_NONE_IS_OFF = BeforeValidator(lambda value: None if value == "none" else value)
+
+
 def _function_or(*names: str) -> AfterValidator:
     def checked(value: str | None) -> str | None:
         if value is None or value in names or re.fullmatch(r"\w+(\.\w+)*[.:]\w+", value):
@@ -46,15 +48,20 @@ def _function_or(*names: str) -> AfterValidator:
 
 
 class OffPolicyCorrection(Section):
-    tis_ratio_type: Annotated[
-        Literal["token", "sequence"] | None, BeforeValidator(lambda value: None if value == "none" else value)
-    ] = None
+    tis_ratio_type: Annotated[Literal["token", "sequence"] | None, _NONE_IS_OFF] = None
     """Truncated importance sampling: weigh the policy loss by min(trainer's probability / engine's, cap). With a
     staleness above 0 and no other correction, it is `token`."""
     token_tis_ratio_clip_high: PositiveFloat = 2.0
     """The cap for `token`."""
     sequence_tis_ratio_clip_high: PositiveFloat = 5.0
     """The cap for `sequence`, whose ratio is the product over an episode's tokens."""
+
+
+class DynamicSamplingConfig(Section):
+    type: Annotated[Literal["filter"] | None, _NONE_IS_OFF] = None
+    """`filter` trains only on groups whose rewards differ, and plays [other tasks](sampling.md) to fill the batch."""
+    max_sample_batches: int = 30
+    """A step plays at most this many batches' worth of groups, then trains on what it has. 0 or less: no limit."""
 
 
 class AlgorithmConfig(Section):

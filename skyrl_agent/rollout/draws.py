@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from skyrl_agent.algorithms.dynamic_sampling import DynamicSamplingConfig
+from skyrl_agent.algorithms.config import DynamicSamplingConfig
 from skyrl_agent.episode import Group, Task
 from skyrl_agent.rollout.curriculum import Curriculum
 from skyrl_agent.rollout.schedule import Schedule, shuffled

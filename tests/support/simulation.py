@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from skyrl_agent.algorithms.dynamic_sampling import DynamicSamplingConfig
+from skyrl_agent.algorithms.config import DynamicSamplingConfig
 from skyrl_agent.episode import Task, Verdict
 from skyrl_agent.evaluation import Evaluator
 from skyrl_agent.gateway.server import Gateway

@@ -16,18 +16,18 @@ logger = logging.getLogger(__name__)
 def function_problems(config: AlgorithmConfig, task: Task | None, group_size: int) -> list[str]:
     rewards = [float(index % 2) for index in range(group_size)]
     episodes = [_made_up(task or Task("trial", "trial", "Say hello."), reward) for reward in rewards]
-    trials: list[tuple[bool, partial[Any]]] = [
+    checks: list[tuple[bool, partial[Any]]] = [
         (config.has_custom_estimator, partial(custom_advantages, rewards, episodes, config)),
         (bool(config.reward_shaping), partial(custom_reward, rewards[-1], episodes[-1], config)),
         (config.has_custom_loss, partial(_try_loss, config)),
     ]
     problems = []
-    for trial in (trial for is_used, trial in trials if is_used):
+    for check in (check for is_used, check in checks if is_used):
         try:
-            trial()
+            check()
         except UserError as error:
             could_be_the_data = isinstance(error, RaisedError) and isinstance(error.__cause__, LookupError | ValueError)
-            if could_be_the_data and trial.func is not _try_loss:
+            if could_be_the_data and check.func is not _try_loss:
                 logger.warning("%s It was tried on a made-up episode, so the run goes on.", error)
             else:
                 problems.append(str(error))
