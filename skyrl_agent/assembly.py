@@ -124,28 +124,27 @@ def chat_template(config: Config, tokenizer: Any) -> ChatTemplate:
     return ChatTemplate(tokenizer, stop_ids, config.generator.gateway.chat_template_kwargs)
 
 
-def _create_policy(config: Config, start: Checkpoint | None, last_step: int | None = None) -> Policy:
+def _create_policy(config: Config, start: Checkpoint | None, last_step: int | None) -> Policy:
     """Runs on each rank. The model waits in host memory, as its files have it, until the policy takes its share."""
     settings = config.trainer
-    load = partial(load_model, settings.policy.model.path, "auto", torch.device("cpu"))
+    own, critic, teacher = settings.policy.model.path, settings.critic.model.path, settings.teacher.model.path
     needs_copy = settings.algorithm.needs_reference and not settings.policy.model.lora.rank
 
-    def companion(role: str) -> Any:
-        path = getattr(settings, role).model.path
-        return path and load_model(path, "auto", torch.device("cpu"), f"trainer.{role}.model.path")
+    def load(path: str, role: str) -> Any:
+        return load_model(path, "auto", torch.device("cpu"), f"trainer.{role}.model.path")
 
     policy = Policy(
-        load(),
+        load(own, "policy"),
         settings,
         temperature=config.generator.sampling_params.temperature,
         mask_overlong=config.generator.apply_overlong_filtering,
         max_reply_tokens=config.generator.sampling_params.max_generate_length,
-        reference=load() if needs_copy else None,
+        reference=load(own, "policy") if needs_copy else None,
         device=default_device(),
         last_step=last_step,
         batch_size=settings.train_batch_size,
-        critic=companion("critic"),
-        teacher=companion("teacher"),
+        critic=load(critic, "critic") if critic else None,
+        teacher=load(teacher, "teacher") if teacher else None,
     )
     if start:
         policy.load(start.path, start.step)

@@ -23,7 +23,7 @@ from skyrl_agent.runs.config import RunConfig
 from skyrl_agent.runs.folder import RunFolder
 from skyrl_agent.runs.metrics import Metrics, training_metrics
 from skyrl_agent.runs.progress import Progress
-from skyrl_agent.sync.protocol import WeightSync
+from skyrl_agent.sync.protocol import WeightSync, takes_turns
 from skyrl_agent.trainer.driver import Trainer
 
 
@@ -45,42 +45,38 @@ class Loop:
         await self.trainer.while_alive(self._run())
 
     async def _run(self) -> None:
-        evaluate = self.evaluator.run if self.evaluator.tasks else None
-        curriculum = self.draws.curriculum if self.draws else None
-        parts = (self.schedule, self.trainer, evaluate, self.folder, self.save_tokenizer, self.config, self.progress)
-        milestones, start = Milestones(*parts, curriculum), self.trainer.version
+        draws = self.draws or Draws(self.schedule)
+        milestones, start = self._milestones(draws), self.trainer.version
         steps = range(start + 1, self.schedule.last_step + 1)
-        evaluated = [step for step in (start, *steps) if milestones.owes_evaluation(step)]
-        training = self.schedule.task_count(steps) * self.generator.group_size("train")
-        self.progress.planned(start, self.schedule.last_step, training, len(evaluated) * self.evaluator.episode_count)
-
+        self._announce(start, steps, milestones)
         self.generator.set_aside.tasks.update(self.folder.read_set_aside())
-        if curriculum:
-            curriculum.restore(self.folder.read_curriculum())
+        if draws.curriculum:
+            draws.curriculum.restore(self.folder.read_curriculum())
+
         self.progress.working("sending the weights to the engines")
         await self.sync.start(start)
-        pipeline = Pipeline(self.schedule, self.generator, self.folder, self.config, self.progress, draws=self.draws)
+        pipeline = Pipeline(self.schedule, self.generator, self.folder, self.config, self.progress, draws=draws)
         async with pipeline.running():
             try:
                 await milestones.make_up_for(start)
                 pipeline.release(start)
                 for step in steps:
-                    await self._train(step, pipeline)
+                    await self._train(step, pipeline, draws)
                     await milestones.conclude(step)
             except (asyncio.CancelledError, Exception):
                 pipeline.stop()
                 await milestones.save_unsaved_steps()
                 raise
 
-    async def _train(self, step: int, pipeline: Pipeline) -> None:
+    async def _train(self, step: int, pipeline: Pipeline, draws: Draws) -> None:
         activity = self.generator.activity
         started, busy = time.monotonic(), activity.busy_seconds()
         groups = await pipeline.take(step)
         waited = time.monotonic() - started
         metrics: Metrics = {"epoch": self.schedule.epoch(step), "time/generate": waited}
         pipeline.start_ahead(step)
-        with activity.paused() if getattr(self.sync, "takes_turns", False) else nullcontext():
-            await self._update(step, groups, metrics | {"episodes/dropped": self.folder.dropped[step]})
+        with activity.paused() if takes_turns(self.sync) else nullcontext():
+            await self._update(step, groups, draws, metrics | {"episodes/dropped": self.folder.dropped[step]})
         self.progress.working("sending the weights to the engines")
         updated = time.monotonic()
         with activity.paused():
@@ -93,16 +89,31 @@ class Loop:
         }
         self.folder.record(step, idle | {"time/sync": time.monotonic() - updated, "time/step": seconds})
 
-    async def _update(self, step: int, groups: list[Group], metrics: Metrics) -> None:
+    async def _update(self, step: int, groups: list[Group], draws: Draws, metrics: Metrics) -> None:
         self.progress.working("updating the weights")
         started = time.monotonic()
-        metrics = metrics | training_metrics(groups, self.trainer.version)
-        if self.draws:
-            metrics |= self.draws.metrics(step, groups)
-            groups = list(filter(self.draws.trains, groups))
+        metrics = metrics | training_metrics(groups, self.trainer.version) | draws.metrics(step, groups)
         await self.sync.before_update()
         try:
-            await self.trainer.step(groups)
+            await self.trainer.step([group for group in groups if draws.trains(group)])
         finally:
             if self.trainer.version == step:  # even after a stop, weights that have moved on have their record
                 self.folder.record(step, metrics | self.trainer.metrics | {"time/train": time.monotonic() - started})
+
+    def _milestones(self, draws: Draws) -> Milestones:
+        return Milestones(
+            schedule=self.schedule,
+            trainer=self.trainer,
+            evaluate=self.evaluator.run if self.evaluator.tasks else None,
+            folder=self.folder,
+            save_tokenizer=self.save_tokenizer,
+            config=self.config,
+            progress=self.progress,
+            curriculum=draws.curriculum,
+        )
+
+    def _announce(self, start: int, steps: range, milestones: Milestones) -> None:
+        """Says how many episodes are still to come."""
+        training = self.schedule.task_count(steps) * self.generator.group_size("train")
+        evaluations = sum(milestones.owes_evaluation(step) for step in (start, *steps))
+        self.progress.planned(start, self.schedule.last_step, training, evaluations * self.evaluator.episode_count)

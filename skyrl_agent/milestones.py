@@ -35,8 +35,9 @@ class Milestones:
     curriculum: Curriculum | None = None
 
     async def make_up_for(self, start: int) -> None:
-        is_exported = start >= self.schedule.last_step or self.schedule.is_due(start, self.config.hf_save_interval)
-        if is_exported and self.folder.has(start, "time/train") and not self.folder.has_export(start):
+        """What a stopped run left undone after the checkpoint of `start`, or a new run's first evaluation."""
+        needs_export = start >= self.schedule.last_step or self.schedule.is_due(start, self.config.hf_save_interval)
+        if needs_export and self.folder.has(start, "time/train") and not self.folder.has_export(start):
             await self._save("export", self._export)
         if self.evaluate and self.owes_evaluation(start):
             await self.evaluate(start)

@@ -18,8 +18,6 @@ from skyrl_agent.tokens import TokenTree
 
 logger = logging.getLogger(__name__)
 
-_UNUSED = ("policy/clip_fraction", "policy/kl", "policy/logprob_gap")
-
 
 @dataclass
 class Examiner:
@@ -89,7 +87,7 @@ class SupervisedLoop:
             await trainer.imitate([tree for tree in trees if tree.sampled_count])
         finally:
             if trainer.version == step:  # even after a stop, weights that have moved on have their record
-                metrics |= {key: value for key, value in trainer.metrics.items() if key not in _UNUSED}
+                metrics |= trainer.metrics
                 seconds = time.monotonic() - started
                 self.milestones.folder.record(step, metrics | {"time/train": seconds, "time/step": seconds})
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, deque
+from typing import override
 
 from skyrl_agent.episode import Episode, Outcome
 from skyrl_agent.errors import RunError
@@ -10,34 +11,27 @@ _WINDOW = 32  # in small batches, one broken task is not yet "most episodes"
 
 
 class FailureWatch:
+    """A window over the latest episodes. Batches that play at once each look through their own, from `for_batch`."""
+
     def __init__(self, max_failed_fraction: float) -> None:
         self._max_fraction = max_failed_fraction
         self._recent: deque[Episode | None] = deque(maxlen=_WINDOW)  # None for an episode that was graded
-        self._own: list[Episode | None] = []
-        self._shared: FailureWatch | None = None
 
     def for_batch(self, size: int) -> "FailureWatch":
         """A watch that sees one batch and those that ended before it. In others that play, failures may come first."""
-        watch = FailureWatch(self._max_fraction)
-        watch._recent, watch._shared = self._recent, self
-        watch.begin_batch(size)
-        return watch
+        return _BatchWatch(self, size)
 
     def begin_batch(self, size: int) -> None:
         self._recent = deque(self._recent, maxlen=max(size, _WINDOW))
 
     def record(self, episode: Episode) -> None:
         """Raises as soon as the window's share is certain to be too high, so the rest need not be played."""
-        self._recent.append(episode if episode.outcome is Outcome.FAILED else None)
-        if self._shared:
-            self._own.append(self._recent[-1])
+        self._recent.append(_if_failed(episode))
         if episode.outcome is Outcome.FAILED:
             self._check(out_of=self._recent.maxlen or 0)
 
     def end_batch(self) -> None:
         self._check(out_of=len(self._recent))
-        if self._shared:
-            self._shared._recent = deque([*self._shared._recent, *self._own], maxlen=self._recent.maxlen)
 
     def _check(self, out_of: int) -> None:
         failed = [episode for episode in self._recent if episode]
@@ -49,6 +43,31 @@ class FailureWatch:
             f"{len(failed)} of the last {len(self._recent)} episodes failed, so the run has stopped. "
             f"The commonest cause ({count} of them, such as task {example.task.name}):\n{example.verdict.error}"
         )
+
+
+class _BatchWatch(FailureWatch):
+    """Starts from a copy of `history`, and adds its own episodes to that only when its batch has ended."""
+
+    def __init__(self, history: FailureWatch, size: int) -> None:
+        super().__init__(history._max_fraction)
+        self._history = history
+        self._own: list[Episode | None] = []
+        self._recent = history._recent
+        self.begin_batch(size)
+
+    @override
+    def record(self, episode: Episode) -> None:
+        self._own.append(_if_failed(episode))
+        super().record(episode)
+
+    @override
+    def end_batch(self) -> None:
+        super().end_batch()
+        self._history._recent = deque([*self._history._recent, *self._own], maxlen=self._recent.maxlen)
+
+
+def _if_failed(episode: Episode) -> Episode | None:
+    return episode if episode.outcome is Outcome.FAILED else None
 
 
 def _cause(episode: Episode) -> str:

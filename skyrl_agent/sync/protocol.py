@@ -6,8 +6,7 @@ from typing import Protocol
 class WeightSync(Protocol):
     """The loop calls `start` once, then `before_update` and `publish` around each update. Each raises RunError.
 
-    Requests may be running at any of those times, and must go on afterwards. A sync whose engines stand still during
-    an update also has `takes_turns = True`, for the metrics.
+    Requests may be running at any of those times, and must go on afterwards.
     """
 
     async def start(self, version: int) -> None:
@@ -18,3 +17,8 @@ class WeightSync(Protocol):
 
     async def publish(self, version: int) -> None:
         """Leave every engine serving the trainer's weights as `version`, checked, with no cache of older ones."""
+
+
+def takes_turns(sync: WeightSync) -> bool:
+    """Whether the engines stand still during an update. A sync says so with the optional `takes_turns = True`."""
+    return bool(getattr(sync, "takes_turns", False))

@@ -87,7 +87,7 @@ class Trainer:
             await self._refresh()
         if self.metrics["policy/nonfinite_updates"] or self.metrics.get("critic/nonfinite_updates"):
             logger.warning("A gradient was not finite, so its update was skipped.")
-        if not self.bf16 and (gap := self.metrics["policy/logprob_gap"] or 0) > _FLOAT32_GAP:
+        if not self.bf16 and (gap := self.metrics.get("policy/logprob_gap") or 0) > _FLOAT32_GAP:
             logger.warning("policy/logprob_gap is %.2g: the engine and the trainer disagree.", gap)
 
     async def save(self, folder: Path) -> None:

@@ -51,7 +51,7 @@ class PassCost:
     """The number of keys at which a token's attention costs as much as that trip."""
     overhead: float
     is_sparse: bool = False
-    """Whether attention skips what the mask hides. If so, merging never costs time."""
+    """Whether attention skips what the mask hides, as it does for every model that the trainer runs on trees."""
     comfortable_tokens: int | None = None
     """If set, a tree of more than twice as many is slow, and is better done in passes of this size on a stem."""
 
@@ -63,6 +63,12 @@ class PassCost:
     def of(self, tokens: int, *, is_flat: bool) -> float:
         pairs = tokens * tokens / (2 if is_flat else 1)  # a dense mask computes what a causal kernel skips
         return self.overhead + tokens + pairs / self.attention_width
+
+    def favours_merging(self, pack: int, branch: int, together: int, *, is_flat: bool) -> bool:
+        """Of a pack and a branch of these lengths. Only under a dense mask can one pass cost more than two."""
+        if self.is_sparse:
+            return True
+        return self.of(together, is_flat=False) <= self.of(pack, is_flat=is_flat) + self.of(branch, is_flat=True)
 
 
 def pack_flat(branches: Sequence[Branch]) -> list[Pack]:
@@ -85,8 +91,7 @@ def _grouped(branches: Sequence[Branch], token_budget: int, cost: PassCost) -> l
         alone = len(branch.token_ids) - 1
         if packs:
             together = size + alone - common_prefix_length(_inputs(packs[-1][-1]), _inputs(branch))
-            apart = cost.of(size, is_flat=len(packs[-1]) == 1) + cost.of(alone, is_flat=True)
-            saves_time = cost.is_sparse or cost.of(together, is_flat=False) <= apart
+            saves_time = cost.favours_merging(size, alone, together, is_flat=len(packs[-1]) == 1)
             if together == size or (together <= token_budget and saves_time):
                 packs[-1].append(branch)
                 size = together

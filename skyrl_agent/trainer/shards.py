@@ -4,19 +4,19 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from skyrl_agent.errors import RunError
+from skyrl_agent.trainer.collectives import rank
 
 _SHARD_BYTES = 2 * 10**9
 
 
 def write_safetensors(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     """Call it on every rank, since gathering each tensor takes them all. Only rank 0 writes."""
-    if dist.is_initialized() and dist.get_rank() > 0:
+    if rank() > 0:
         for _ in weights:
             pass
         return

@@ -24,6 +24,8 @@ from skyrl_agent.trainer.objective import Likelihood, Objective, Totals
 from skyrl_agent.trainer.packing import Pack, PassCost, computed_tokens
 from skyrl_agent.trainer.passes import Passes, Score
 
+_REINFORCEMENT_METRICS = ("policy/clip_fraction", "policy/kl", "policy/logprob_gap", "teacher/kl")
+
 type TeacherLogprobs = Sequence[Sequence[float]]
 """For each episode that is trained on, in the batch's order, those of its tokens in the order of sampling."""
 
@@ -47,6 +49,7 @@ class Update:
     max_reply_tokens: int | None = None
     rates: StepRates | None = None
     score_with_entropy: TrainedScore | None = None
+    """Used in place of `score` in the passes that train. Without it, no entropy is reported."""
     critic: CriticUpdate | None = None
     teacher: Passes | None = None
 
@@ -78,9 +81,7 @@ class Update:
         self.backward(objective, totals)
         once = replace(self, rates=self.rates and replace(self.rates, updates_per_step=1))
         metrics = once._metrics(trees, [objective], totals, [once._apply(0)])
-        metrics.pop("teacher/kl", None)
-        unmeasured = dict.fromkeys(("policy/clip_fraction", "policy/kl", "policy/logprob_gap"))
-        return metrics | unmeasured
+        return {key: value for key, value in metrics.items() if key not in _REINFORCEMENT_METRICS}
 
     def samples(self, groups: Sequence[Group], taught: TeacherLogprobs | None = None) -> list[list[Sample]]:
         """Each group's, with all that depends on the whole batch or on another model."""
