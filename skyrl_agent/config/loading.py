@@ -1,7 +1,7 @@
 """Reads a recipe and its overrides into a Config, and writes one back."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from skyrl_agent.config.skyrl_keys import canonical, without_fixed_keys
 from skyrl_agent.config.yaml_text import parse_yaml
 from skyrl_agent.errors import UserError
 from skyrl_agent.redaction import REDACTED, is_secret_name
-from skyrl_agent.schema import known_keys, validate
+from skyrl_agent.schema import expanded, flattened, known_keys, validate
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def public_values(config: Config) -> dict[str, Any]:
 def _find(recipe: str, relative_to: Path) -> Path:
     if recipe in shipped_recipes():
         return _RECIPES / f"{recipe}.yaml"
-    path = relative_to / Path(recipe).expanduser()
+    path = relative_to / expanded(recipe)
     if not path.is_file():
         beside = {other.name.lower(): other.name for other in path.parent.glob("[!.]*") if other.is_file()}
         endings = ("", ".yaml", ".yml", ".txt", ".yaml.txt")
@@ -89,7 +89,7 @@ def _read(path: Path, extending: tuple[Path, ...]) -> _Settings:
     base = values.pop("extends", None)
     own: _Settings = {}
     sections = {key.rpartition(".")[0] for key in known_keys(Config)} | {"harbor_trial_config"}
-    for spelling, value in _flattened(values, ""):
+    for spelling, value in flattened(values, keep_empty=True):
         key = canonical(spelling)
         if key in sections and value in (None, {}):  # a heading whose keys are all commented out
             continue
@@ -134,16 +134,7 @@ def _parse_override(override: str) -> _Settings:
     is_plain_text = not text.lstrip().startswith(("[", "{", "'", '"'))
     if is_plain_text and (isinstance(value, str | dict | list) or "#" in text):
         value = text  # "Task: {{task}}" is no mapping, and "run #2" has no comment
-    return dict(_flattened({key: value}, ""))
-
-
-def _flattened(values: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, dict) and value:
-            yield from _flattened(value, f"{key}.")
-        else:
-            yield key, value
+    return dict(flattened({key: value}, keep_empty=True))
 
 
 def _overridden(settings: _Settings, changes: _Settings) -> _Settings:
