@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
 from skyrl_agent.runs.loggers.destination import DEFAULT_PROJECT, LoggedRun, Row, unsent
-from skyrl_agent.scores.settings import flattened
+from skyrl_agent.schema import flattened
 
 _ID_TAG = "skyrl_agent_run_id"
 _METRICS_AT_ONCE, _PARAMS_AT_ONCE, _LONGEST_NAME, _LONGEST_VALUE = 1000, 100, 230, 6000
