@@ -16,6 +16,7 @@ MODULES = {
     "sandbox-docker": "sandboxes",
     "update": "update",
     "update-long": "update_long",
+    "viewer": "viewer",
 }
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The `view` command."""
 
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,14 @@ from skyrl_agent.errors import UserError
 _USUAL_PORT = 8642  # the same each time, so that saved links go on working
 
 
+class _NoPandas:
+    """pyarrow imports pandas if it can, only to recognise its objects. That adds half a second to the start."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
+
+
 def view(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, live or finished.")],
     port: Annotated[
@@ -19,6 +28,7 @@ def view(
     ] = None,
 ) -> None:
     """Show a run's curves, tasks, failures and episodes in a browser."""
+    sys.meta_path.insert(0, _NoPandas())
     from skyrl_agent.viewer.server import Viewer
 
     for choice in (_USUAL_PORT, 0) if port is None else (port,):

@@ -8,7 +8,7 @@ from typing import Any
 
 from skyrl_agent.viewer.causes import failures
 from skyrl_agent.viewer.decoding import decoded_tree
-from skyrl_agent.viewer.files import EpisodeFile, Row, episode_files
+from skyrl_agent.viewer.files import Row, episode_files
 from skyrl_agent.viewer.index import Index
 from skyrl_agent.viewer.records import Records
 from skyrl_agent.viewer.replies import turns_of
@@ -39,16 +39,17 @@ class Answers:
 
     def _run(self, _: Query) -> Row:
         """The page polls this. It asks for the rest again only when `revision` changes."""
-        files, records = episode_files(self._path), Records(self._path)
+        records = Records(self._path)
+        stamps = [(file.modified_ns, file.size, file.path) for file in episode_files(self._path)]
         with suppress(OSError):
             status = (self._path / "metrics.jsonl").stat()
-            files.append(EpisodeFile("metrics.jsonl", status.st_size, status.st_mtime_ns))
+            stamps.append((status.st_mtime_ns, status.st_size, "metrics.jsonl"))
         return {
             "name": self._path.name,
             "command": records.command,
             "model": records.model,
-            "revision": str(hash(tuple(files))),
-            "written_ms": max((file.modified_ns // 1_000_000 for file in files), default=None),
+            "revision": str(hash(tuple(stamps))),
+            "written_ms": max(stamps)[0] // 1_000_000 if stamps else None,
         }
 
     def _metrics(self, _: Query) -> Row:

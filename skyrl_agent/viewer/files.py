@@ -18,9 +18,9 @@ type Row = dict[str, Any]
 
 SUMMARY = pa.schema(
     {
-        **dict.fromkeys(("episode_id", "task", "task_id", "phase", "outcome", "limit", "error", "tampering"), "string"),
-        **dict.fromkeys(("step", "calls"), "int32"),
+        **dict.fromkeys(("episode_id", "task", "task_id", "outcome", "limit", "error", "tampering"), "string"),
         **dict.fromkeys(("reward", "seconds"), "float64"),
+        "calls": "int32",
         "filtered": "bool",
     }
 )
@@ -29,8 +29,8 @@ SUMMARY = pa.schema(
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, UserError, pa.ArrowException)
 """What reading raises for a file that is gone, damaged or from a later release."""
 
-_STORED = re.compile(r"step_\d+_(train|eval)\.parquet")
-_JOURNAL = re.compile(r"(train|eval)_(\d+)")
+_STORED = re.compile(r"step_(?P<step>\d{1,9})_(?P<phase>train|eval)\.parquet")
+_JOURNAL = re.compile(r"(?P<phase>train|eval)_(?P<step>\d{1,9})")
 _BATCH_ROWS = 64  # a step's file can be larger than the memory
 
 
@@ -40,6 +40,8 @@ class EpisodeFile(NamedTuple):
     path: str
     size: int
     modified_ns: int
+    step: int
+    phase: str
 
     @property
     def is_journal(self) -> bool:
@@ -81,23 +83,29 @@ class EpisodeFile(NamedTuple):
         start, end = data.find(b', "messages": '), data.rfind(b', "verifier_output": ')
         entry: Row = json.loads(data if whole or not 0 < start < end else data[:start] + data[end:])
         check_version(path, entry["format_version"])
-        phase, _, step = path.parent.name.partition("_")
-        return entry | {"phase": phase, "step": int(step)}
+        return entry
 
 
 def episode_files(run_dir: Path) -> list[EpisodeFile]:
     """The stored ones first. The journal is listed before them, so that a batch that moves meanwhile is not missed."""
-    folders = [entry.path for entry in _entries(run_dir / "journal") if _JOURNAL.fullmatch(entry.name)]
-    journal = [entry for folder in folders for entry in _entries(folder) if entry.name.endswith(".json")]
-    stored = [entry for entry in _entries(run_dir / "episodes") if _STORED.fullmatch(entry.name)]
-    return sorted(_stamped(stored)) + sorted(_stamped(journal), key=lambda file: (file.modified_ns, file.path))
+    journal = [
+        _file(entry, batch)
+        for folder in _entries(run_dir / "journal")
+        if (batch := _JOURNAL.fullmatch(folder.name))
+        for entry in _entries(folder.path)
+        if entry.name.endswith(".json")
+    ]
+    stored = [
+        _file(entry, batch) for entry in _entries(run_dir / "episodes") if (batch := _STORED.fullmatch(entry.name))
+    ]
+    return sorted(filter(None, stored)) + sorted(filter(None, journal), key=lambda file: (file.modified_ns, file.path))
 
 
-def _stamped(entries: list[os.DirEntry[str]]) -> Iterator[EpisodeFile]:
-    for entry in entries:
-        with suppress(OSError):
-            status = entry.stat()
-            yield EpisodeFile(entry.path, status.st_size, status.st_mtime_ns)
+def _file(entry: os.DirEntry[str], batch: re.Match[str]) -> EpisodeFile | None:
+    with suppress(OSError):
+        status = entry.stat()
+        return EpisodeFile(entry.path, status.st_size, status.st_mtime_ns, int(batch["step"]), batch["phase"])
+    return None
 
 
 def _entries(folder: Path | str) -> list[os.DirEntry[str]]:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from skyrl_agent.errors import UserError
 from skyrl_agent.viewer.files import SUMMARY, UNREADABLE, EpisodeFile, Row, episode_files
 
-_REQUIRED = ("episode_id", "task", "task_id", "step", "phase", "outcome", "reward")
+_REQUIRED = ("episode_id", "task", "task_id", "outcome", "reward")
 
 
 class GoneError(Exception):
@@ -26,7 +26,7 @@ class GoneError(Exception):
 class Snapshot:
     files: list[EpisodeFile]
     table: pa.Table
-    """In the order of play. Besides the summary, each row has `file`, an index into `files`, and `in_journal`."""
+    """In the order of play. Besides the summary: `step`, `phase`, `in_journal` and `file`, an index into `files`."""
     problems: list[str]
 
     def find(self, episode_id: str) -> Row:
@@ -85,7 +85,7 @@ class Index:
 def _summary_or_problem(file: EpisodeFile) -> pa.Table | str | None:
     try:
         table = file.summary()
-        if table.schema.names == SUMMARY.names and table.schema.equals(SUMMARY):
+        if table.schema.equals(SUMMARY):
             return table
         if missing := set(_REQUIRED) - set(table.schema.names):
             raise ValueError(f"it has no {', '.join(sorted(missing))}")
@@ -102,12 +102,18 @@ def _summary_or_problem(file: EpisodeFile) -> pa.Table | str | None:
 def _combined(summaries: dict[EpisodeFile, pa.Table | str | None]) -> Snapshot:
     tables = {file: table for file, table in summaries.items() if isinstance(table, pa.Table)}
     table = pa.concat_tables(tables.values() or [SUMMARY.empty_table()]).combine_chunks()
-    numbers = np.repeat(np.arange(len(tables)), [len(part) for part in tables.values()])
-    in_journal = numbers >= sum(not file.is_journal for file in tables)
-    table = table.append_column("file", pa.array(numbers)).append_column("in_journal", pa.array(in_journal))
-    if in_journal.any():  # for a moment, and after a kill, a batch is in both places
-        ids = table["episode_id"]
-        is_stored = pc.is_in(ids, ids.filter(pa.array(~in_journal)).combine_chunks())
-        table = table.filter(pc.invert(pc.and_(table["in_journal"], is_stored)))
+    numbers = np.repeat(np.arange(len(tables)), np.array([len(part) for part in tables.values()], int))
+    by_file = {
+        "file": pa.array(range(len(tables)), pa.int32()),
+        "step": pa.array([file.step for file in tables], pa.int32()),
+        "phase": pa.array([file.phase for file in tables], pa.string()),
+        "in_journal": pa.array([file.is_journal for file in tables], pa.bool_()),
+    }
+    for name, values in by_file.items():
+        table = table.append_column(name, values.take(numbers))
+    if any(file.is_journal for file in tables):  # for a moment, and after a kill, a batch is in both places
+        ids, in_journal = table["episode_id"], table["in_journal"]
+        is_stored = pc.is_in(ids, ids.filter(pc.invert(in_journal)).combine_chunks())
+        table = table.filter(pc.invert(pc.and_(in_journal, is_stored)))
     table = table.sort_by([("step", "ascending"), ("phase", "descending")])
     return Snapshot(list(tables), table, [problem for problem in summaries.values() if isinstance(problem, str)])
