@@ -29,7 +29,8 @@ from skyrl_agent.runs.fingerprints import check_tasks, list_tasks, write_tasks
 from skyrl_agent.runs.folder import RunFolder, uses_tools
 from skyrl_agent.runs.progress import Progress
 from skyrl_agent.runs.recovery import Conditions
-from skyrl_agent.scores.settings import flattened, is_under, score_settings
+from skyrl_agent.schema import flattened, is_under
+from skyrl_agent.scores.settings import score_settings
 from skyrl_agent.stalls import StallWatch
 
 # Where a run is placed, and which sandbox it uses, may change without costing it a stored episode.
