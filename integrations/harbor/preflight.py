@@ -72,7 +72,7 @@ async def preflight(
 
 def _require_network(task: LoadedTask, settings: HarborSettings) -> None:
     trial, shared = settings.trial, VerifierEnvironmentMode.SHARED
-    for step in task.config.steps or [None]:
+    for step in task.config.steps or (None,):
         plan = resolve_trial_network_plan(
             task.config, trial.agent, trial.environment, trial.verifier, step, verifier_mode=shared
         )

@@ -16,7 +16,9 @@ _KEY = "sk-the-address-is-the-secret"
 _SETTINGS = {
     "API_TIMEOUT_MS": "86400000",  # Claude Code's: the agent's clock decides how long a call may take
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or litellm first tries to download its price list
+    "OPENCODE_DISABLE_MODELS_FETCH": "1",
 }
+_SPEAK_RESPONSES_UNASKED = {"opencode"}  # Harbor's way to make it speak chat completions crashes it
 
 
 def public_address(public_url: str, endpoint: Endpoint) -> str:
@@ -53,8 +55,9 @@ def connection(
     assert agent.MODEL_CONNECTION
     form = chosen or formats[0]
     is_anthropic = form is ModelApiFormat.ANTHROPIC_MESSAGES
+    is_listed = agent.MODEL_CONNECTION.supported_api_formats and agent.name() not in _SPEAK_RESPONSES_UNASKED
     return fields | {
         "model_name": f"{'anthropic' if is_anthropic else 'openai'}/{model}",
         "base_url": address.removesuffix("/v1") if is_anthropic else address,
-        "model_api_format": form if agent.MODEL_CONNECTION.supported_api_formats else None,
+        "model_api_format": form if is_listed else chosen,
     }

@@ -25,6 +25,8 @@ _INSIDE = {
     "mini-swe-agent": f"{__package__}.mini_swe_inside:MiniSweInside",
     "command": f"{__package__}.command:Command",
 }
+# A call for a title would take a turn, and train.
+_DEFAULTS: dict[str, dict[str, Any]] = {"opencode": {"opencode_config": {"agent": {"title": {"disable": True}}}}}
 
 
 class HostHarness:
@@ -102,8 +104,11 @@ def _arguments(settings: HarborSettings, agent: type[BaseAgent]) -> dict[str, An
         return {"settings": options.model_dump(mode="json", exclude_none=True)}
     if isinstance(options, CommandOptions):
         return options.model_dump()
+    # Such tools are the provider's, and the gateway refuses a request that offers one.
+    offline = {"disable_web_search": True} if agent.capabilities.native_web_tools else {}
+    kwargs = offline | _DEFAULTS.get(settings.harness, {}) | given.kwargs
     try:
-        agent.parse_options(given.kwargs, given.env)
+        agent.parse_options(kwargs, given.env)
     except ValueError as error:
         raise UserError(f"{KEY}agent.kwargs: {error}") from None
-    return given.kwargs
+    return kwargs

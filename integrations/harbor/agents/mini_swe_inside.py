@@ -13,7 +13,7 @@ from skyrl_agent.integrations.harbor.agents.supervision import LITELLM_ARGUMENTS
 
 
 class MiniSweInside(MiniSweAgent):
-    def __init__(self, *args: Any, settings: dict[str, Any], **kwargs: Any) -> None:
+    def __init__(self, settings: dict[str, Any], **kwargs: Any) -> None:
         self._settings = MiniSweOptions.model_validate(settings)
         config = merged_config(self._settings)
         self.most_seconds = config["agent"].get("wall_time_limit_seconds") or inf
@@ -28,7 +28,7 @@ class MiniSweInside(MiniSweAgent):
         config = config | {"agent": config["agent"] | limits, "model": config["model"] | model}
         if self._settings.mode == "text":  # given these, Harbor would choose the class that calls tools
             kwargs |= {"base_url": None, "model_api_format": None}
-        super().__init__(*args, config=config, **kwargs)
+        super().__init__(config=config, **kwargs)
 
     @override
     def get_version_command(self) -> str:

@@ -59,6 +59,8 @@ async def _accept(listener: socket.socket, server: web.Server) -> None:
 
 
 async def _forward(client: aiohttp.ClientSession, base_url: str, request: web.BaseRequest) -> web.StreamResponse:
+    if request.headers.get("Upgrade", "").lower() == "websocket":
+        return _refusal(426, "Use plain HTTP.")  # on any other status, Codex tries again for seconds
     if not (call := _CALL.fullmatch(f"{request.method} {request.raw_path}")):
         return _refusal(404, "This address leads only to the episode's model.")
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:

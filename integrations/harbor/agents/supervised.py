@@ -26,6 +26,7 @@ from skyrl_agent.redaction import REDACTED, secrets_in
 _ALWAYS_INSTALLED = {"deerflow", "fx", "fx-dev", "goose", "langgraph", "openhands-sdk", "strands"}
 _PATIENCE = 60
 _SHOWN_OUTPUT = 600
+_SHORTEST_KEY = 16  # a password such as "postgres" may be a word of the task
 _answering: set[str] = set()
 """The public URLs that this process has reached the gateway by."""
 _tried: set[str] = set()
@@ -136,7 +137,8 @@ class Supervised(BaseAgent):
     def _confined(self, environment: BaseEnvironment) -> Iterator[None]:
         """Its commands get the episode's address. An adapter that reads `os.environ` itself gets no key across."""
         endpoint = self.supervisor.endpoint
-        secrets = sorted(set(secrets_in(os.environ)) - set(self._extra_env.values()), key=len, reverse=True)
+        unasked = set(secrets_in(os.environ)) - set(self._extra_env.values())
+        secrets = sorted((each for each in unasked if len(each) >= _SHORTEST_KEY), key=len, reverse=True)
         execute = environment.exec
 
         def clean(text: str) -> str:

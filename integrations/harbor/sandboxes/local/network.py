@@ -76,7 +76,7 @@ def open_listener(enter_network: Sequence[str], port: int) -> socket.socket:
     ours, theirs = socket.socketpair()
     with ours, theirs:
         command = [*enter_network, *listening_command(port)]
-        done = subprocess.run(command, stdin=theirs, env=HOST_ENV, capture_output=True, start_new_session=True)
+        done = subprocess.run(command, stdin=theirs.fileno(), env=HOST_ENV, capture_output=True, start_new_session=True)
         if done.returncode:
             raise OSError(f"cannot listen on port {port} in the sandbox: {last_line(done.stderr)}")
         return received_listener(ours)

@@ -1,8 +1,10 @@
 import json
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
+
+from skyrl_agent.integrations.harbor.sandboxes.local import namespaces
 
 AGENT = "harbor_trial_config.agent."
 # With the standard library only, so that it runs in every test image.
@@ -50,3 +52,21 @@ def where(request):
     before = engine.api.containers(all=True, quiet=True)
     yield ["harbor_trial_config.environment.type=docker"]
     assert engine.api.containers(all=True, quiet=True) == before
+
+
+@pytest.fixture
+def mounted(where, monkeypatch):
+    """The overrides for a sandbox that shows these folders of the host. A copy would take longer than the episode."""
+    lay_out = namespaces.lay_out
+
+    def mounted(paths):
+        def with_mounts(*arguments):
+            mounts, at = lay_out(*arguments), arguments[-1] or ""
+            binds = [word for path in paths for word in ("--ro-bind", path, f"{at}{path}")]
+            return replace(mounts, bwrap_args=[*mounts.bwrap_args, *binds])
+
+        monkeypatch.setattr(namespaces, "lay_out", with_mounts)
+        mounts = [{"type": "bind", "source": path, "target": path, "read_only": True} for path in paths]
+        return where and [*where, f"harbor_trial_config.environment.mounts={json.dumps(mounts)}"]
+
+    return mounted

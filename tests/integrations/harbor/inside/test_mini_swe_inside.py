@@ -4,8 +4,8 @@ import json
 import shutil
 import sys
 import tarfile
-from dataclasses import replace
 from importlib import metadata
+from importlib.util import cache_from_source
 from pathlib import Path
 
 import pyarrow.parquet
@@ -13,7 +13,6 @@ import pytest
 from packaging.requirements import Requirement
 
 from skyrl_agent.episode import Outcome
-from skyrl_agent.integrations.harbor.sandboxes.local import namespaces
 from tests.support.command import REPOSITORY, metrics_of, run
 from tests.support.scripted import assert_trains_what_was_sampled
 
@@ -21,23 +20,6 @@ INSIDE = "harbor_trial_config.agent.kwargs.inside=true"
 PROGRAM = Path(sys.executable).with_name("mini-swe-agent")
 # The links to an interpreter may pass through another name for its folder.
 PYTHON = {sys.prefix, sys.base_prefix, str(Path(sys.executable).readlink().parent.parent)} - {".", "/usr", "/"}
-
-
-@pytest.fixture
-def with_this_python(where, monkeypatch):
-    """Mounts it, since a copy takes longer than the episode."""
-    if where:
-        mounts = [{"type": "bind", "source": path, "target": path, "read_only": True} for path in PYTHON]
-        return [*where, f"harbor_trial_config.environment.mounts={json.dumps(mounts)}"]
-    lay_out = namespaces.lay_out
-
-    def with_mounts(*arguments):
-        mounts, at = lay_out(*arguments), arguments[-1] or ""
-        binds = [word for path in PYTHON for word in ("--ro-bind", path, f"{at}{path}")]
-        return replace(mounts, bwrap_args=[*mounts.bwrap_args, *binds])
-
-    monkeypatch.setattr(namespaces, "lay_out", with_mounts)
-    return []
 
 
 @pytest.mark.parametrize(
@@ -50,10 +32,10 @@ def with_this_python(where, monkeypatch):
     ],
     indirect=True,
 )
-async def test_it_solves_a_task_offline_and_trains_on_exactly_what_was_sampled(play, harness, with_this_python):
+async def test_it_solves_a_task_offline_and_trains_on_exactly_what_was_sampled(play, harness, mounted):
     script = [harness.run("tr '\\0' ' ' < /proc/$PPID/cmdline"), harness.run("echo 42 > answer"), harness.finish()]
     task = {"toml": "[environment]\nnetwork_mode = 'no-network'", "dockerfile": f"RUN ln -s {PROGRAM} /usr/local/bin"}
-    episode, engine = await play(harness, script, INSIDE, *with_this_python, **task)
+    episode, engine = await play(harness, script, INSIDE, *mounted(PYTHON), **task)
     verdict = episode.verdict
     assert (episode.outcome, episode.reward, verdict.error, verdict.tampering) == (Outcome.COMPLETED, 1, None, None)
     assert "/usr/local/bin/mini-swe-agent --yolo" in episode.messages[3]["content"]
@@ -62,12 +44,12 @@ async def test_it_solves_a_task_offline_and_trains_on_exactly_what_was_sampled(p
     assert (second[: len(first)], third[: len(second)]) == (first, second)
 
 
-def packages_of(name, found):
-    if (package := metadata.distribution(name)).name not in found and name != "datasets":  # only for its benchmarks
-        found[package.name] = package
-        for need in map(Requirement, package.requires or ()):
-            if not need.marker or need.marker.evaluate({"extra": ""}):
-                packages_of(need.name, found)
+def packages_of(name, extras, found):
+    if (key := (name, *extras)) not in found and name != "datasets":  # which only its benchmarks import
+        found[key] = metadata.distribution(name)
+        for need in map(Requirement, found[key].requires or ()):
+            if not need.marker or any(need.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+                packages_of(need.name, sorted(need.extras), found)
     return found
 
 
@@ -77,10 +59,10 @@ def image_with_the_command(root):
     unused = shutil.ignore_patterns("test", "site-packages", "*.a", "*.opt-?.pyc")
     shutil.copytree(sys.base_prefix, root / sys.base_prefix[1:], ignore=unused, dirs_exist_ok=True)
     files = [Path(sys.prefix, "pyvenv.cfg")]
-    for package in packages_of("mini-swe-agent", {}).values():
+    for package in packages_of("mini-swe-agent", [], {}).values():
         for file in (Path(file.locate()).resolve() for file in package.files):
-            files += [file, *file.parent.glob(f"__pycache__/{file.stem}.*.pyc")] if file.suffix == ".py" else [file]
-    for file in filter(Path.exists, files):
+            files += [file, Path(cache_from_source(file))] if file.suffix == ".py" else [file]
+    for file in filter(Path.exists, set(files)):
         (root / file.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(file, root / file.relative_to("/"))
     for name in ("python", "python3"):
@@ -94,7 +76,7 @@ def test_the_quick_start_takes_a_step_with_the_command_inside(tmp_path):
     image = json.dumps({"debian:bookworm-slim": str(image_with_the_command(tmp_path / "image"))})
     small = [
         "trainer.max_steps=1",
-        "trainer.train_batch_size=3",
+        "trainer.train_batch_size=2",
         "generator.n_samples_per_prompt=4",
         "data.val_data=[]",
     ]
@@ -103,4 +85,4 @@ def test_the_quick_start_takes_a_step_with_the_command_inside(tmp_path):
     step = metrics_of(tmp_path / "run")[-1]
     assert (step["step"], step["episodes/failed"], step["policy/logprob_gap"] < 1e-3) == (1, 0, True)
     assert 0 < step["reward/mean"] < 1
-    assert pyarrow.parquet.read_table(tmp_path / "run/episodes").num_rows == 12
+    assert pyarrow.parquet.read_table(tmp_path / "run/episodes").num_rows == 8

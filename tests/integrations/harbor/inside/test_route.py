@@ -3,6 +3,7 @@
 import asyncio
 import io
 import socket
+import subprocess
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -12,10 +13,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from skyrl_agent.episode import Outcome
+from skyrl_agent.episode import Limit, Outcome
 from skyrl_agent.gateway.session import SessionRules
 from skyrl_agent.inference.config import SamplingConfig
 from skyrl_agent.integrations.harbor.agents.route import PORT, routed
+from skyrl_agent.runs.episodes import read_episodes
+from tests.support.command import PROGRAM
+from tests.support.isolated import isolated
 from tests.support.scripted import assert_trains_what_was_sampled
 from tests.support.tasks import CHECK_ANSWER
 
@@ -106,3 +110,20 @@ async def test_a_stream_passes_piece_by_piece_and_a_caller_that_leaves_is_notice
         async with aiohttp.request("POST", url, data=io.BytesIO(bytes(2**24 + 1))) as answer:
             assert answer.status == 413
     assert asked == [("/secret/v1/messages", b"{}", None)]
+
+
+@pytest.mark.long
+def test_a_rollout_worker_gives_the_route_and_the_turn_limit_holds(command, tiny_model_dir, tmp_path):
+    keys = [f"trainer.policy.model.path={tiny_model_dir}", f"run_dir={tmp_path}", "generator.num_rollout_workers=1"]
+    small = [
+        "trainer.max_steps=1",
+        "trainer.train_batch_size=1",
+        "generator.n_samples_per_prompt=2",
+        "data.val_data=[]",
+    ]
+    agent = command(f"while true; do {STATUS} {BODY} $OPENAI_BASE_URL/chat/completions; done")
+    subprocess.run(isolated([PROGRAM, "train", "quickstart", *keys, *small, *agent.overrides]), check=True)
+    episodes = read_episodes(tmp_path / "episodes/step_000001_train.parquet")
+    assert [(each.reward, each.verdict.limit, len(list(each.tree.replies()))) for each in episodes] == [
+        (0, Limit.TURNS, 1)
+    ] * 2

@@ -64,3 +64,13 @@ async def test_the_network_is_a_loopback_of_its_own(sandbox):
     assert (await sandbox.exec("tail -n +2 /proc/net/route")).stdout == ""
     serve = "IO::Socket::INET->new(Listen => 1, LocalAddr => 'localhost:80') or die $!"
     assert (await sandbox.exec(f'perl -MIO::Socket::INET -e "{serve}"')).return_code == 0
+
+
+async def test_a_listener_of_ours_is_on_the_sandboxs_loopback_and_not_the_hosts(sandbox):
+    with socket.create_server(("127.0.0.1", 0)) as taken_on_the_host:
+        port = taken_on_the_host.getsockname()[1]
+        with await sandbox.listen(port) as listener:
+            assert (await sandbox.exec(f"echo hello > /dev/tcp/127.0.0.1/{port}")).return_code == 0
+            with listener.accept()[0] as connection:
+                assert connection.recv(9) == b"hello\n"
+        assert "refused" in (await sandbox.exec(f"echo > /dev/tcp/127.0.0.1/{port}")).stderr
