@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -21,10 +22,15 @@ from benchmarks.measuring import report, require
 from skyrl_agent.episode import Episode, Group, Task, Verdict
 from skyrl_agent.runs.episodes import episodes_path, write_episodes
 from skyrl_agent.runs.metrics import training_metrics
-from tests.support.browser import chromium, settle
+from tests.support.browser import chromium
 from tests.support.episodes import linear_tree
 
 _TASKS, _GROUP, _TURNS, _DISTINCT = 10_000, 8, 8, 512
+# Playwright's own waits look only twice a second.
+_UNTIL_DRAWN = """async (selector) => {
+    do await new Promise(requestAnimationFrame); while (!document.querySelector(`${selector}, #error p`));
+    if (!document.querySelector(selector)) throw new Error(document.querySelector("#error").textContent);
+}"""
 
 
 def main() -> None:
@@ -33,6 +39,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[48, 4000], help="Episodes in a file.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="Keeps the runs, for the next time.")
+    parser.add_argument("--no-search", action="store_true", help="Leaves out the text search, the slowest part.")
     options = parser.parse_args()
     figures = {}
     with tempfile.TemporaryDirectory() as scratch, chromium() as browser:
@@ -42,7 +49,7 @@ def main() -> None:
                 _write_run(run, episodes, batch)
             found = defaultdict(list)
             for number in range(options.rounds):
-                for name, seconds in _visit(browser, run, episodes, searches=number == 0).items():
+                for name, seconds in _visit(browser, run, episodes, searches=not (number or options.no_search)).items():
                     found[name].append(seconds)
             size = sum(path.stat().st_size for path in run.glob("episodes/*"))
             figures[run.name] = {name: round(median(own), 2) for name, own in found.items()} | {"GB": size / 1e9}
@@ -52,18 +59,16 @@ def main() -> None:
 
 
 def _visit(browser, run: Path, episodes: int, *, searches: bool) -> dict[str, float]:
-    """`listening`, `curves` and `episodes` count from the command's start, and the others from a click."""
+    """`listening`, `curves` and `episodes` count from the command's start, and the views after them from a click."""
     figures = {}
     with browser.new_page() as page:
-        page.set_default_timeout(600_000)
         started = time.monotonic()
         command = [sys.executable, "-m", "skyrl_agent", "view", str(run), "--port", "0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
 
             def show(name: str, route: str, selector: str) -> None:
                 page.goto(f"{url}#/{route}")
-                page.wait_for_selector(selector)
-                settle(page)
+                page.evaluate(_UNTIL_DRAWN, f"main[aria-busy=false] {selector}")
                 figures[name] = time.monotonic() - started
 
             try:
@@ -71,6 +76,7 @@ def _visit(browser, run: Path, episodes: int, *, searches: bool) -> dict[str, fl
                 figures["listening"] = time.monotonic() - started
                 show("curves", "curves", "figure")
                 show("episodes", "episodes?order=newest", ".list")
+                figures["server_cpu"] = sum(psutil.Process(server.pid).cpu_times()[:2])
                 require(page.inner_text(".pager strong") == f"{episodes:,} episodes", "some episodes are missing")
                 last = page.get_attribute(".list a", "href").removeprefix("#/")
                 for click in [

@@ -50,7 +50,8 @@ class EpisodeFile(NamedTuple):
     def summary(self) -> pa.Table:
         if self.is_journal:
             return pa.Table.from_pylist([self._entry(whole=False)], SUMMARY)
-        with pq.ParquetFile(self.path, pre_buffer=False) as file:
+        with pa.OSFile(self.path) as source:
+            file = pq.ParquetFile(source, pre_buffer=False)
             check_version(Path(self.path), int((file.metadata.metadata or {})[b"format_version"]))
             return file.read(SUMMARY.names, use_threads=False)
 

@@ -16,6 +16,7 @@ from skyrl_agent.errors import UserError
 from skyrl_agent.viewer.files import SUMMARY, UNREADABLE, EpisodeFile, Row, episode_files
 
 _REQUIRED = ("episode_id", "task", "task_id", "outcome", "reward")
+_READERS = min(4, max(1, (os.cpu_count() or 1) // 2))  # the browser needs the other cores
 
 
 class GoneError(Exception):
@@ -60,7 +61,7 @@ class Index:
                 if self._snapshot and files == list(self._summaries):
                     return self._snapshot
                 new = [file for file in files if file not in self._summaries]
-                with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+                with ThreadPoolExecutor(_READERS) as pool:
                     known = self._summaries | dict(zip(new, pool.map(_summary_or_problem, new), strict=True))
                 self._summaries = {file: known[file] for file in files if known[file] is not None}
                 self._snapshot = _combined(self._summaries)

@@ -68,6 +68,17 @@ def test_a_reader_goes_from_the_curves_and_the_map_to_an_episode(page):
     expect(page.locator(".pager strong")).to_have_text("2 episodes")
 
 
+def test_a_long_curve_is_thinned_and_keeps_its_spike(page, run_dir):
+    for step in range(3, 1000):
+        record(run_dir, {"step": step, "policy/entropy": 10 if step == 500 else 1})
+    page.goto("/")
+    chart = page.locator("figure", has_text="Entropy")
+    line, band, top = (chart.locator(part).last.bounding_box() for part in (".line", ".band", ".grid"))
+    assert len(chart.locator(".line").get_attribute("points").split()) <= 150
+    assert band["y"] == pytest.approx(top["y"], abs=3)
+    assert line["y"] > band["y"] + band["height"] / 2
+
+
 def test_filters_are_in_the_link_and_the_back_button_undoes_them(page):
     page.goto("/#/episodes")
     page.get_by_label("Outcome").select_option("completed")

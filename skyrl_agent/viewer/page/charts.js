@@ -5,6 +5,7 @@ import { figure } from "./text.js";
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [420, 220, 62, 408, 10, 182];
 const MOST_BARS = 80;
+const MOST_POINTS = 150;
 
 function ticks(low, high, { whole, most = 5 }) {
   const rough = (high - low) / most;
@@ -32,7 +33,9 @@ function frame({ title, unit, top = 0, whole }, steps, values, margin) {
       svg("text", { x: LEFT - 6, y: y(level) + 4, "text-anchor": "end" }, figure(level)),
     );
   }
-  for (const step of ticks(first, last, { whole: true, most: 7 }).filter((step) => step >= steps[0] && step <= steps.at(-1))) {
+  for (const step of ticks(first, last, { whole: true, most: 7 }).filter(
+    (step) => step >= steps[0] && step <= steps.at(-1),
+  )) {
     picture.append(svg("text", { x: x(step), y: BOTTOM + 15, "text-anchor": "middle" }, figure(step)));
   }
   picture.append(
@@ -72,19 +75,38 @@ function card(chart, steps, series, { picture, x }) {
 /** Each series has `values` by step, with nulls, and perhaps the `low` and `high` of an interval. */
 export function lineChart(chart, steps, series) {
   const all = series.flatMap(({ values, low = [], high = [] }) => [...values, ...low, ...high]);
-  const axes = frame(chart, steps, all.filter((value) => value != null), 0);
+  const axes = frame(
+    chart,
+    steps,
+    all.filter((value) => value != null),
+    0,
+  );
   const { picture, x, y } = axes;
-  const points = (values) => steps.flatMap((step, index) => (values[index] == null ? [] : [[x(step), y(values[index])]]));
-  series.forEach(({ values, low, high }, number) => {
-    const [line, colour] = [points(values), `series-${number}`];
-    if (low && high) {
-      const outline = [...points(low), ...points(high).reverse()];
-      picture.append(svg("polygon", { class: `band ${colour} ${line.length === 1 ? "lone" : ""}`, points: outline.join(" ") }));
+  const points = (values) =>
+    steps.flatMap((step, index) => (values[index] == null ? [] : [[x(step), y(values[index])]]));
+  series.forEach(({ values, low = values, high = values }, number) => {
+    const mean = (own) => own.reduce((sum, v) => sum + v, 0) / own.length;
+    const [line, colour] = [thinned(points(values), mean), `series-${number}`];
+    // The picture's y runs downwards.
+    const bottom = thinned(points(low), (own) => Math.max(...own));
+    const top = thinned(points(high), (own) => Math.min(...own));
+    if (low !== values || line.length < points(values).length) {
+      const outline = [...bottom, ...top.reverse()].join(" ");
+      picture.append(svg("polygon", { class: `band ${colour} ${line.length === 1 ? "lone" : ""}`, points: outline }));
     }
     picture.append(svg("polyline", { class: `line ${colour}`, points: line.join(" ") }));
     if (line.length <= 40) picture.append(...line.map(([cx, cy]) => svg("circle", { class: colour, cx, cy, r: 2.6 })));
   });
   return card(chart, steps, series, axes);
+}
+
+/** A long line becomes the means of neighbouring steps, in a band from their least to their greatest. */
+function thinned(points, merge) {
+  const span = Math.ceil(points.length / MOST_POINTS) || 1;
+  return Array.from({ length: Math.ceil(points.length / span) }, (_, index) => {
+    const own = points.slice(index * span, (index + 1) * span);
+    return [(own[0][0] + own.at(-1)[0]) / 2, merge(own.map(([, y]) => y))];
+  });
 }
 
 /** In a long run, a bar is the mean of neighbouring steps. */
@@ -93,17 +115,32 @@ export function barChart(chart, steps, series) {
   const bars = [];
   for (let start = 0; start < steps.length; start += span) {
     const own = steps.slice(start, start + span);
-    const heights = series.map(({ values }) => values.slice(start, start + span).reduce((sum, v) => sum + v, 0) / own.length);
+    const heights = series.map(
+      ({ values }) => values.slice(start, start + span).reduce((sum, v) => sum + v, 0) / own.length,
+    );
     bars.push({ first: own[0], last: own.at(-1), heights });
   }
-  const axes = frame(chart, steps, bars.map(({ heights }) => heights.reduce((sum, v) => sum + v, 0)), 0.5);
+  const axes = frame(
+    chart,
+    steps,
+    bars.map(({ heights }) => heights.reduce((sum, v) => sum + v, 0)),
+    0.5,
+  );
   const { picture, x, y } = axes;
   for (const { first, last, heights } of bars) {
     const [left, width] = [x(first - 0.4), x(last + 0.4) - x(first - 0.4)];
     let base = 0;
     heights.forEach((height, number) => {
       if (height <= 0) return;
-      picture.append(svg("rect", { class: `series-${number}`, x: left, width, y: y(base + height), height: y(base) - y(base + height) }));
+      picture.append(
+        svg("rect", {
+          class: `series-${number}`,
+          x: left,
+          width,
+          y: y(base + height),
+          height: y(base) - y(base + height),
+        }),
+      );
       base += height;
     });
   }

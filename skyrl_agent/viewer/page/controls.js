@@ -11,12 +11,22 @@ export const input = (name, placeholder = "") => el("input", { name, placeholder
 
 export function range(label, name) {
   const end = (suffix, placeholder) =>
-    el("input", { name: `${name}_${suffix}`, type: "number", step: "any", placeholder, "aria-label": `${label} ${placeholder}` });
+    el("input", {
+      name: `${name}_${suffix}`,
+      type: "number",
+      step: "any",
+      placeholder,
+      "aria-label": `${label} ${placeholder}`,
+    });
   return field(label, end("min", "from"), end("max", "to"));
 }
 
 export function choice(name, options) {
-  return el("select", { name }, Object.entries(options).map(([value, text]) => el("option", { value }, text)));
+  return el(
+    "select",
+    { name },
+    Object.entries(options).map(([value, text]) => el("option", { value }, text)),
+  );
 }
 
 /** A form whose values are those of the address. A refresh leaves alone what is being typed. */
@@ -39,21 +49,45 @@ export function filters(...fields) {
 
 export function pager({ total, page, pages }, noun) {
   const to = (number, text) =>
-    number < 1 || number > pages || number === page ? el("span.chip.off", text) : el("a.chip", { href: changed({ page: number }) }, text);
-  const steps = [to(1, "First"), to(page - 1, "Previous"), el("span.faint", `page ${figure(page)} of ${figure(pages)}`), to(page + 1, "Next"), to(pages, "Last")];
+    number < 1 || number > pages || number === page
+      ? el("span.chip.off", text)
+      : el("a.chip", { href: changed({ page: number }) }, text);
+  const steps = [
+    to(1, "First"),
+    to(page - 1, "Previous"),
+    el("span.faint", `page ${figure(page)} of ${figure(pages)}`),
+    to(page + 1, "Next"),
+    to(pages, "Last"),
+  ];
   return el("div.pager", el("strong", counted(total, noun)), pages > 1 && steps);
 }
 
 export function table(headings, rows) {
-  const head = el("thead", el("tr", headings.map((heading) => el("th", heading))));
-  const body = el("tbody", rows.map((cells) => el("tr", cells.map((cell) => el("td", cell)))));
+  const head = el(
+    "thead",
+    el(
+      "tr",
+      headings.map((heading) => el("th", heading)),
+    ),
+  );
+  const body = el(
+    "tbody",
+    rows.map((cells) =>
+      el(
+        "tr",
+        cells.map((cell) => el("td", cell)),
+      ),
+    ),
+  );
   return el("div.card.scrolls", el("table.list", head, body));
 }
 
 export const badge = (kind, text = kind) => el(`span.badge.${kind}`, text);
 
 export function rewardBadge({ reward }) {
-  return reward == null ? badge("failed", "no reward") : badge(reward >= 1 ? "passed" : "wrong", `reward ${figure(reward)}`);
+  return reward == null
+    ? badge("failed", "no reward")
+    : badge(reward >= 1 ? "passed" : "wrong", `reward ${figure(reward)}`);
 }
 
 export const outcomeOf = (episode) => episode.outcome + (episode.limit ? ` (${episode.limit})` : "");

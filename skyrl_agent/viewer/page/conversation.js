@@ -16,13 +16,26 @@ function partOf({ kind, text, label }) {
 }
 
 function turnOf({ role, parts, raw, was_cut }, isPrompt) {
-  const heading = el("h3", Object.hasOwn(SPEAKERS, role) ? SPEAKERS[role] : role, was_cut && badge("truncated", "cut short"));
+  const heading = el(
+    "h3",
+    Object.hasOwn(SPEAKERS, role) ? SPEAKERS[role] : role,
+    was_cut && badge("truncated", "cut short"),
+  );
   if (role === "assistant") {
-    return el("section.turn.reply", heading, parts.map(partOf), raw != null && fold("As written", () => longText("pre", raw)));
+    return el(
+      "section.turn.reply",
+      heading,
+      parts.map(partOf),
+      raw != null && fold("As written", () => longText("pre", raw)),
+    );
   }
   const [{ text }] = parts;
   if (isPrompt && text.length > LONG_PROMPT) {
-    return el("section.turn", heading, fold(`The prompt, ${counted(text.length, "character")}`, () => longText("pre", text, 20_000)));
+    return el(
+      "section.turn",
+      heading,
+      fold(`The prompt, ${counted(text.length, "character")}`, () => longText("pre", text, 20_000)),
+    );
   }
   return el("section.turn", heading, longText(role === "output" ? "pre.output" : "div.prose", text));
 }
@@ -35,7 +48,9 @@ export function conversation({ turns }, { prompt = true } = {}) {
 }
 
 export function verifierLog({ verifier_output }) {
-  const log = verifier_output.trim() ? longText("pre.output", verifier_output, 17_000) : el("p.faint", "It printed nothing.");
+  const log = verifier_output.trim()
+    ? longText("pre.output", verifier_output, 17_000)
+    : el("p.faint", "It printed nothing.");
   return el("section.turn.verifier", el("h3", "verifier"), log);
 }
 
@@ -48,9 +63,16 @@ function indented(name, text) {
 }
 
 export function storedFiles({ files, tools }) {
-  const folds = Object.entries(files).map(([name, text]) => fold(name, () => longText("pre.output", indented(name, text), 17_000)));
+  const folds = Object.entries(files).map(([name, text]) =>
+    fold(name, () => longText("pre.output", indented(name, text), 17_000)),
+  );
   return [
-    tools.length > 0 && el("section.turn", el("h3", "tools"), fold(`${tools.length} offered`, () => longText("pre.output", JSON.stringify(tools, null, 2)))),
+    tools.length > 0 &&
+      el(
+        "section.turn",
+        el("h3", "tools"),
+        fold(`${tools.length} offered`, () => longText("pre.output", JSON.stringify(tools, null, 2))),
+      ),
     folds.length > 0 && el("section.turn", el("h3", "stored files"), folds),
   ];
 }

@@ -51,7 +51,8 @@ export function slot(draw, node = el("div")) {
     const focused = node.contains(document.activeElement) && document.activeElement.getAttribute("href");
     node.replaceChildren(append(document.createDocumentFragment(), [draw(data)]));
     node.querySelectorAll(".scrolls").forEach((box, index) => (box.scrollLeft = offsets[index] ?? 0));
-    if (focused) [...node.querySelectorAll("a")].find((a) => a.getAttribute("href") === focused)?.focus({ preventScroll: true });
+    if (focused)
+      [...node.querySelectorAll("a")].find((a) => a.getAttribute("href") === focused)?.focus({ preventScroll: true });
     return node;
   };
   return node;

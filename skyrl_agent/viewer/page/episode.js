@@ -21,36 +21,78 @@ function heading({ own, group, tab }) {
   const { episode_id: id, task_id, step, phase } = own;
   const sibling = ({ episode_id, reward }) => {
     const kind = reward == null ? "failed" : reward >= 1 ? "passed" : "wrong";
-    return el(`a.badge.${kind}${episode_id === id ? ".current" : ""}`, { href: link("episode", { id: episode_id, tab }) }, figure(reward));
+    return el(
+      `a.badge.${kind}${episode_id === id ? ".current" : ""}`,
+      { href: link("episode", { id: episode_id, tab }) },
+      figure(reward),
+    );
   };
   return [
-    el("div.title", el("h2", el("a", { href: link("episodes", { task_id }) }, clipped(own.task))), rewardBadge(own), flags(own), el("span.faint", `step ${step} · ${phase} · ${outcomeOf(own)}`)),
-    el("div.title", el("span.faint", "Rewards in its group"), group.map(sibling), el("span.standing.faint", own.untrained ?? "Its sampled tokens were trained.")),
+    el(
+      "div.title",
+      el("h2", el("a", { href: link("episodes", { task_id }) }, clipped(own.task))),
+      rewardBadge(own),
+      flags(own),
+      el("span.faint", `step ${step} · ${phase} · ${outcomeOf(own)}`),
+    ),
+    el(
+      "div.title",
+      el("span.faint", "Rewards in its group"),
+      group.map(sibling),
+      el("span.standing.faint", own.untrained ?? "Its sampled tokens were trained."),
+    ),
     findings(own),
-    el("nav.tabs", Object.entries(TABS).map(([name, text]) => el(name === tab ? "a.current" : "a", { href: link("episode", { id, tab: name }) }, text))),
+    el(
+      "nav.tabs",
+      Object.entries(TABS).map(([name, text]) =>
+        el(name === tab ? "a.current" : "a", { href: link("episode", { id, tab: name }) }, text),
+      ),
+    ),
   ];
 }
 
-const instruction = (contents) => el("section.turn", el("h3", "task"), longText("div.prose", contents.instruction.trim(), 1500));
+const instruction = (contents) =>
+  el("section.turn", el("h3", "task"), longText("div.prose", contents.instruction.trim(), 1500));
 
 function whole(contents) {
-  const times = Object.entries(contents.times).map(([name, seconds]) => `${name.replace("_", " ")} ${figure(seconds)} s`);
+  const times = Object.entries(contents.times).map(
+    ([name, seconds]) => `${name.replace("_", " ")} ${figure(seconds)} s`,
+  );
   const facts = el("p.faint", [counted(contents.attempts, "attempt"), ...times].join(" · "));
-  return el("div.thread", instruction(contents), conversation(contents), verifierLog(contents), storedFiles(contents), facts);
+  return el(
+    "div.thread",
+    instruction(contents),
+    conversation(contents),
+    verifierLog(contents),
+    storedFiles(contents),
+    facts,
+  );
 }
 
 function sideBySide(members, contents, { id, start, total }) {
   const columns = members.map((member, index) =>
     el(
       "div.column",
-      el("div.title", el("a", { href: link("episode", { id: member.episode_id }) }, `Episode ${start + index + 1}`), rewardBadge(member), member.tampering != null && badge("tampered"), el("span.faint", outcomeOf(member))),
+      el(
+        "div.title",
+        el("a", { href: link("episode", { id: member.episode_id }) }, `Episode ${start + index + 1}`),
+        rewardBadge(member),
+        member.tampering != null && badge("tampered"),
+        el("span.faint", outcomeOf(member)),
+      ),
       findings(member),
       conversation(contents[index], { prompt: false }),
       verifierLog(contents[index]),
     ),
   );
   const starts = Array.from({ length: Math.ceil(total / COLUMNS) }, (_, page) => page * COLUMNS);
-  const pages = starts.map((first, page) => el("a.chip", { href: link("episode", { id, tab: "group", page: page + 1 }) }, `${first + 1}–${Math.min(total, first + COLUMNS)}`));
+  const pages = starts.map((first, page) =>
+    el(
+      "a.chip",
+      { href: link("episode", { id, tab: "group", page: page + 1 }) },
+      `${first + 1}–${Math.min(total, first + COLUMNS)}`,
+    ),
+  );
   return [instruction(contents[0]), pages.length > 1 && el("div.pager", pages), el("div.columns.scrolls", columns)];
 }
 
@@ -66,7 +108,9 @@ export function episode() {
       const contents = await ask("contents", { ids: members.map(({ episode_id }) => episode_id) });
       return sideBySide(members, contents, { id, start, total: group.length });
     }
-    return tab === "tokens" ? tokenTree(await ask("tokens", { id }), branch) : whole((await ask("contents", { ids: id }))[0]);
+    return tab === "tokens"
+      ? tokenTree(await ask("tokens", { id }), branch)
+      : whole((await ask("contents", { ids: id }))[0]);
   }
 
   async function load(query) {

@@ -1,6 +1,18 @@
 // The list of episodes, with its filters.
 
-import { choice, field, filters, flags, input, outcomeOf, pager, PHASES, range, rewardBadge, table } from "./controls.js";
+import {
+  choice,
+  field,
+  filters,
+  flags,
+  input,
+  outcomeOf,
+  pager,
+  PHASES,
+  range,
+  rewardBadge,
+  table,
+} from "./controls.js";
 import { el, slot } from "./dom.js";
 import { ask, changed, link } from "./links.js";
 import { clipped, figure } from "./text.js";
@@ -21,7 +33,13 @@ function rowOf(episode) {
 function draw({ query, ...page }) {
   // These come from the links of other views, and have no field.
   const carried = ["task_id", "cause"].filter((name) => query[name]);
-  const remove = (name) => el("a.chip", { href: changed({ [name]: null, page: null }), title: "Remove this filter" }, clipped(query[name]), " ✕");
+  const remove = (name) =>
+    el(
+      "a.chip",
+      { href: changed({ [name]: null, page: null }), title: "Remove this filter" },
+      clipped(query[name]),
+      " ✕",
+    );
   const top = pager(page, "episode");
   top.append(...carried.map(remove));
   if (page.searched < 1) top.append(el("span.faint", `searching… ${Math.floor(page.searched * 100)}%`));
@@ -34,11 +52,22 @@ export function episodes() {
     field("Task", input("task", "part of its name")),
     range("Step", "step"),
     field("Phase", choice("phase", PHASES)),
-    field("Outcome", choice("outcome", { "": "any", completed: "completed", truncated: "truncated", failed: "failed" })),
+    field(
+      "Outcome",
+      choice("outcome", { "": "any", completed: "completed", truncated: "truncated", failed: "failed" }),
+    ),
     range("Reward", "reward"),
     field("Tampered", choice("tampered", { "": "either", yes: "yes", no: "no" })),
     field("Text", input("text", "in messages and logs")),
-    field("Order", choice("order", { "": "oldest first", newest: "newest first", lowest: "lowest reward", highest: "highest reward" })),
+    field(
+      "Order",
+      choice("order", {
+        "": "oldest first",
+        newest: "newest first",
+        lowest: "lowest reward",
+        highest: "highest reward",
+      }),
+    ),
   );
   const list = slot(draw);
   async function load(query) {

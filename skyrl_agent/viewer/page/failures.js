@@ -29,12 +29,19 @@ function draw({ total, causes, query }) {
   return [
     table(["kind", "cause", "episodes", "tasks", "steps"], rows),
     total > causes.length && el("p.faint", `These are the commonest of ${figure(total)} causes.`),
-    el("dl.key", Object.entries(KINDS).map(([kind, meaning]) => [el("dt", badge(kind)), el("dd", meaning)])),
+    el(
+      "dl.key",
+      Object.entries(KINDS).map(([kind, meaning]) => [el("dt", badge(kind)), el("dd", meaning)]),
+    ),
   ];
 }
 
 export function failures() {
-  const form = filters(field("Task", input("task", "part of its name")), field("Phase", choice("phase", PHASES)), range("Step", "step"));
+  const form = filters(
+    field("Task", input("task", "part of its name")),
+    field("Phase", choice("phase", PHASES)),
+    range("Step", "step"),
+  );
   const list = slot(draw);
   async function load(query) {
     const found = await ask("failures", query);

@@ -15,7 +15,10 @@ const POLL_MS = 2000;
 
 const byId = (id) => document.getElementById(id);
 const main = document.querySelector("main");
-const title = slot(({ name, command, model }) => [el("h1", name), el("span.faint", `${command} · ${model}`)], byId("run"));
+const title = slot(
+  ({ name, command, model }) => [el("h1", name), el("span.faint", [command, model].filter(Boolean).join(" · "))],
+  byId("run"),
+);
 const error = slot((message) => message && el("p.notice.bad", message), byId("error"));
 const problems = slot((found) => found.slice(0, 5).map((problem) => el("p.notice", problem)), byId("problems"));
 const count = slot(({ episodes, written }) => {
@@ -35,7 +38,8 @@ async function load() {
   if (shown.key !== key) {
     shown = { key, ...VIEWS[name]() };
     main.replaceChildren(shown.node);
-    for (const tab of document.querySelectorAll("header a")) tab.classList.toggle("current", tab.hash.startsWith(`#/${name}`));
+    for (const tab of document.querySelectorAll("header a"))
+      tab.classList.toggle("current", tab.hash.startsWith(`#/${name}`));
   }
   main.querySelector("form")?.follow();
   main.ariaBusy = "true";

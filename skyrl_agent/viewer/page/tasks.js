@@ -5,7 +5,13 @@ import { el, slot } from "./dom.js";
 import { ask, link } from "./links.js";
 import { clipped, figure } from "./text.js";
 
-const ORDERS = { "": "name", lowest: "lowest pass rate", highest: "highest pass rate", failed: "most failed", tampered: "most tampered" };
+const ORDERS = {
+  "": "name",
+  lowest: "lowest pass rate",
+  highest: "highest pass rate",
+  failed: "most failed",
+  tampered: "most tampered",
+};
 
 const stepsOf = ([first, last]) => (first === last ? `${first}` : `${first}–${last}`);
 const shade = (rate) => ({ "--rate": `${Math.round(rate * 100)}%` });
@@ -30,7 +36,11 @@ function draw(map) {
       el("th.name", el("a", { href: link("episodes", { task_id: task.task_id, phase }) }, clipped(task.task, 48))),
       el("td.rate", task.rate == null ? "–" : task.rate.toFixed(2)),
       task.cells.map((cell, index) => cellOf(cell, task, columns[index], phase)),
-      el("td.counts", task.failed > 0 && badge("failed", `${figure(task.failed)} failed`), task.tampered > 0 && badge("tampered", `${figure(task.tampered)} tampered`)),
+      el(
+        "td.counts",
+        task.failed > 0 && badge("failed", `${figure(task.failed)} failed`),
+        task.tampered > 0 && badge("tampered", `${figure(task.tampered)} tampered`),
+      ),
     ),
   );
   const sample = (marks, rate, text) => el("span", el(`i.cell${marks}`, { style: shade(rate) }), text);
