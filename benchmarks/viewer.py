@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import re
 import subprocess
@@ -14,7 +15,6 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -76,7 +76,8 @@ def _visit(browser, run: Path, episodes: int, *, searches: bool) -> dict[str, fl
                 figures["listening"] = time.monotonic() - started
                 show("curves", "curves", "figure")
                 show("episodes", "episodes?order=newest", ".list")
-                figures["server_cpu"] = sum(psutil.Process(server.pid).cpu_times()[:2])
+                ticks = Path(f"/proc/{server.pid}/stat").read_text().split()[13:15]
+                figures["server_cpu"] = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
                 require(page.inner_text(".pager strong") == f"{episodes:,} episodes", "some episodes are missing")
                 last = page.get_attribute(".list a", "href").removeprefix("#/")
                 for click in [

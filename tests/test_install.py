@@ -44,6 +44,7 @@ def test_an_installed_package_trains_the_quick_start(source, checkout, tmp_path,
         uv("build", "--no-build-isolation", "--python", "env", "--out-dir", "dist", checkout, cwd=tmp_path)
         (requirement,) = tmp_path.glob("dist/*.whl")
         top_level = {name.partition("/")[0] for name in zipfile.ZipFile(requirement).namelist()}
+        assert "skyrl_agent/viewer/page/main.js" in zipfile.ZipFile(requirement).namelist()
         assert {name for name in top_level if not name.endswith(".dist-info")} == {"skyrl_agent"}
     uv("pip", "install", "--no-deps", "--no-build-isolation", "--python", "env", requirement, cwd=tmp_path)
     shutil.rmtree(checkout)
