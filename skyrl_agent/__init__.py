@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from skyrl_agent.api.reading import Run, StoredEpisode, compare, read_run
     from skyrl_agent.api.running import evaluate, sft, train
     from skyrl_agent.config import Config, load_config
+    from skyrl_agent.conversations.export import export_trajectories
     from skyrl_agent.episode import Episode, Limit, Outcome, Task, Verdict
     from skyrl_agent.errors import RunError, UserError
     from skyrl_agent.gateway.endpoint import Endpoint
@@ -29,6 +30,7 @@ __all__ = [
     "Verdict",
     "compare",
     "evaluate",
+    "export_trajectories",
     "load_config",
     "read_run",
     "sft",
@@ -40,6 +42,7 @@ _HOMES = {
     "api.reading": ("Run", "StoredEpisode", "compare", "read_run"),
     "api.running": ("evaluate", "sft", "train"),
     "config": ("Config", "load_config"),
+    "conversations.export": ("export_trajectories",),
     "episode": ("Episode", "Limit", "Outcome", "Task", "Verdict"),
     "errors": ("RunError", "UserError"),
     "gateway.endpoint": ("Endpoint",),

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from skyrl_agent.errors import UserError
-from skyrl_agent.schema import expanded
+from skyrl_agent.locations import expanded
 
 PLAIN_DECODERS = frozenset(
     {"gemma", "llama", "mistral", "mixtral", "olmo2", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"}

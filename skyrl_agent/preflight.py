@@ -16,6 +16,7 @@ from skyrl_agent.cluster.local import LocalMachine, visible_gpus
 from skyrl_agent.config import Config
 from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
+from skyrl_agent.locations import expanded
 from skyrl_agent.placement import needs_ray, servers_to_start
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.runs.loggers.requirements import logger_problems
@@ -116,7 +117,7 @@ def model_problems(config: Config) -> list[str]:
     problems: list[str] = []
     if config.generator.endpoint.base_url:
         return problems
-    if path.startswith(("/", ".", "~")) and not Path(path).expanduser().is_dir():
+    if path.startswith(("/", ".", "~")) and not expanded(path).is_dir():
         problems.append(f"trainer.policy.model.path: there is no folder {path}. Give a model folder or a hub name.")
     if template and not template.is_file():
         problems.append(f"generator.gateway.chat_template: cannot use {template}: there is none. Give a Jinja file.")

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, override
 
-_SECRET_NAME = re.compile(r"(key|secret|password|token|token_id|credentials?|authorization)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(key|api_?keys|secret|password|token|token_id|credentials?|authorization)$", re.IGNORECASE
+)
 REDACTED = "REDACTED"
 _SHORTEST = 8  # a shorter value is a switch, and would match ordinary text
 
@@ -41,6 +43,9 @@ def secrets_in(value: Any, name: str = "") -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from secrets_in(item, str(key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from secrets_in(item, name)
     elif isinstance(value, str) and is_secret_name(name):
         template = re.fullmatch(r"\$\{(\w+)(:-.*)?\}", value)
         secret = os.environ.get(template[1], "") if template else value.removeprefix("Bearer ")

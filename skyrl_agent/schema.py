@@ -1,7 +1,6 @@
 """What every section of the config has in common, its dotted keys, and how a mistake in one is worded."""
 
 import difflib
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -9,12 +8,7 @@ from typing import Annotated, Any, get_args
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from skyrl_agent.errors import UserError
-
-
-def expanded(path: str | Path) -> Path:
-    """With `~` replaced. A mistyped one stays, to be reported as a path that does not exist."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
-
+from skyrl_agent.locations import expanded as expanded
 
 UserPath = Annotated[Path, AfterValidator(expanded)]
 

@@ -16,6 +16,7 @@ from skyrl_agent.integrations.harbor.agents.options import HARNESS_OPTIONS, Mini
 from skyrl_agent.integrations.harbor.sandboxes.docker.options import DockerOptions
 from skyrl_agent.integrations.harbor.sandboxes.options import LocalOptions
 from skyrl_agent.integrations.harbor.sandboxes.owner import Owner
+from skyrl_agent.locations import expanded
 from skyrl_agent.schema import Section, validate
 
 KEY = "harbor_trial_config."
@@ -110,7 +111,7 @@ def read_settings(section: Mapping[str, Any], grading: GradingConfig | None = No
         harness,
         validate(options, trial.agent.kwargs, f"{KEY}agent.kwargs.") if options else Section(),
         validate(LocalOptions, trial.environment.kwargs, f"{KEY}environment.kwargs.") if is_local else None,
-        trial.trials_dir.expanduser() if "trials_dir" in values else None,
+        expanded(trial.trials_dir) if "trials_dir" in values else None,
         section,
         grading or GradingConfig(),
     )

@@ -79,9 +79,7 @@ def _scripts(tasks: Sequence[Task]) -> dict[str, str]:
             alike.append(task.name)
     for names, fault in ((lacking, "have no solution/solve.sh"), (alike, "share an instruction with another task")):
         if names:
-            raise UserError(
-                f"{_KEY}: {len(names)} task(s) {fault}: {', '.join(names[:_MAX_NAMED])}. Leave them out."
-            )
+            raise UserError(f"{_KEY}: {len(names)} task(s) {fault}: {', '.join(names[:_MAX_NAMED])}. Leave them out.")
     return scripts
 
 

@@ -14,7 +14,7 @@ from skyrl_agent.integrations.openenv.addresses import NAME, Installed, read_add
 from skyrl_agent.integrations.openenv.environment import OpenEnvEnvironment
 from skyrl_agent.integrations.openenv.examples import EXAMPLES, write_examples
 from skyrl_agent.integrations.openenv.packages import OPENENV, install, packages_of
-from skyrl_agent.schema import expanded
+from skyrl_agent.locations import expanded
 
 _CATALOGUE = "git+https://github.com/huggingface/OpenEnv.git#subdirectory=envs/{}"
 

@@ -13,7 +13,7 @@ from skyrl_agent.episode import Message, Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.integrations.openenv.actions import Json
 from skyrl_agent.integrations.openenv.addresses import KEY, NAME
-from skyrl_agent.schema import expanded
+from skyrl_agent.locations import expanded
 
 _MAX_SEEDS = 1_000_000
 

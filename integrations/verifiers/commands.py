@@ -18,7 +18,7 @@ from skyrl_agent.integrations.exit_codes import exit_code_of
 from skyrl_agent.integrations.verifiers.dataset import write_rows
 from skyrl_agent.integrations.verifiers.installation import BUNDLED, PREPARER, SIDE, module_of
 from skyrl_agent.integrations.verifiers.worker import Worker
-from skyrl_agent.schema import expanded
+from skyrl_agent.locations import expanded
 from skyrl_agent.terminal import printable
 
 _HUB_ID = re.compile(r"([\w-]+)/([\w.-]+)(?:@([\w.+-]+))?")

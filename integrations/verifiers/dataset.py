@@ -10,9 +10,8 @@ from typing import Any
 from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.integrations.verifiers.installation import PREPARER, module_of
-from skyrl_agent.locations import BUNDLED, BUNDLED_PREFIX
+from skyrl_agent.locations import BUNDLED, BUNDLED_PREFIX, expanded
 from skyrl_agent.runs.atomic import atomic_path
-from skyrl_agent.schema import expanded
 
 _FORMAT_VERSION = 1
 _COLUMNS = ("env_id", "name", "instruction", "data")

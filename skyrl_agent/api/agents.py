@@ -3,8 +3,10 @@
 import hashlib
 import inspect
 import json
+import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, SupportsFloat
@@ -42,7 +44,7 @@ class AgentEnvironment:
         """There is nothing to check."""
 
     async def play(self, task: Task, endpoint: Endpoint) -> Verdict:
-        call = partial(self._agent, task.given if isinstance(task, _GivenTask) else task, endpoint)
+        call = partial(self._agent, deepcopy(task.given) if isinstance(task, _GivenTask) else task, endpoint)
         try:
             result = call() if inspect.iscoroutinefunction(self._agent) else await in_own_thread(call)
             result = await result if inspect.isawaitable(result) else result
@@ -58,12 +60,10 @@ class AgentEnvironment:
         return Verdict.graded(float(result))
 
 
-def _limit_behind(error: BaseException | None) -> Limit | None:
-    while error:
-        if limits := [limit for words, limit in _REFUSALS.items() if words in str(error)]:
-            return limits[0]
-        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
-    return None
+def _limit_behind(error: BaseException) -> Limit | None:
+    """A client, or the agent, may have wrapped the refusal in errors of its own."""
+    text = "".join(traceback.format_exception(error, limit=0))
+    return next((limit for words, limit in _REFUSALS.items() if words in text), None)
 
 
 def _tasks(dataset: str, given: Sequence[Any]) -> list[Task]:

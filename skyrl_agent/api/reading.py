@@ -9,13 +9,13 @@ import yaml
 
 from skyrl_agent.episode import Episode, Phase
 from skyrl_agent.errors import UserError
+from skyrl_agent.locations import expanded
 from skyrl_agent.runs.checkpoints import saved_steps, step_folder
 from skyrl_agent.runs.episodes import read_episodes
 from skyrl_agent.runs.folder import read_metrics
 from skyrl_agent.runs.manifest import read_manifest
 from skyrl_agent.runs.metrics import Metrics
 from skyrl_agent.runs.scores import find_score
-from skyrl_agent.schema import expanded
 from skyrl_agent.scores import comparison
 from skyrl_agent.scores.score import Score
 
@@ -75,6 +75,12 @@ def read_run(path: str | Path) -> Run:
     return Run(folder)
 
 
-def compare(first: Score, second: Score) -> comparison.Comparison:
-    """The second minus the first, paired by task."""
-    return comparison.compare(first, second)
+def compare(first: Score | Run | str | Path, second: Score | Run | str | Path) -> comparison.Comparison:
+    """The second minus the first, paired by task. A run stands for its last evaluation."""
+
+    def score(given: Score | Run | str | Path) -> Score:
+        return (
+            given if isinstance(given, Score) else given.score() if isinstance(given, Run) else find_score(str(given))
+        )
+
+    return comparison.compare(score(first), score(second))

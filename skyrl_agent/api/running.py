@@ -1,8 +1,7 @@
 """The commands that play or train, as plain functions."""
 
 import asyncio
-import json
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -14,13 +13,14 @@ from skyrl_agent import launch
 from skyrl_agent.api.agents import Agent, AgentEnvironment
 from skyrl_agent.cli.display import Display
 from skyrl_agent.config import Config, load_config
+from skyrl_agent.config.loading import Override
 from skyrl_agent.errors import UserError
+from skyrl_agent.launch.frame import explaining_os_errors
 from skyrl_agent.quiet import hide_loading_bars
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.runs.progress import Progress
 
 type Recipe = str | Path | Config
-type Override = str | Mapping[str, Any]
 
 
 def train(
@@ -65,18 +65,10 @@ def _datasets(**given: Iterable[Any]) -> dict[str, list[Any]]:
     return {name: list(tasks) for name, tasks in given.items()}
 
 
-def _config(recipe: Recipe, overrides: Iterable[Override]) -> Config:
-    typed: list[str] = []
-    for override in overrides:
-        if isinstance(override, Mapping):
-            typed += [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in override.items()]
-        elif isinstance(override, str):
-            typed.append(override)
-        else:
-            raise UserError(f"{override!r}: is not an override. Give KEY=VALUE as text, or a dictionary.")
+def _config(recipe: Recipe, overrides: Sequence[Override]) -> Config:
     if not isinstance(recipe, Config):
-        return load_config(recipe, typed)
-    if typed:
+        return load_config(recipe, overrides)
+    if overrides:
         raise UserError("a Config takes no overrides. Give them to load_config.")
     return recipe
 
@@ -114,7 +106,7 @@ def _run(
 ) -> launch.Result:
     hide_loading_bars()
     display = None if quiet else Display(Console())
-    with display.shown() if display else nullcontext():
+    with display.shown() if display else nullcontext(), explaining_os_errors():
         return _to_its_end(command(config, display or Progress(), environment=environment))
 
 

@@ -17,7 +17,7 @@ from skyrl_agent.cli.scores import score_table, settings_line
 from skyrl_agent.cli.signals import run_until_signalled
 from skyrl_agent.cli.text import duration, figure, printable
 from skyrl_agent.config import Config
-from skyrl_agent.errors import RunError
+from skyrl_agent.launch.frame import explaining_os_errors
 from skyrl_agent.quiet import hide_loading_bars
 from skyrl_agent.runs.metrics import Metrics
 from skyrl_agent.runs.progress import Progress
@@ -127,14 +127,10 @@ def _run(command: _Command, config: Config, after_interrupt: str, *, on_stderr: 
     logging.captureWarnings(True)  # dependencies' warnings go to run.log
     display = Display(Console(stderr=on_stderr))
     try:
-        with display.shown():
+        with display.shown(), explaining_os_errors():
             return run_until_signalled(
                 command(config, display), lambda: display.working("stopping, and removing the sandboxes")
             )
     except SystemExit:
         print(f"Stopped. {after_interrupt}", file=sys.stderr)
         raise
-    except OSError as error:
-        raise RunError(
-            f"{error}. The run's last checkpoint is whole; mend the cause and run the same command."
-        ) from error

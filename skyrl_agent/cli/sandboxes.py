@@ -3,13 +3,13 @@
 import json
 import sys
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from skyrl_agent.cli.text import printable
 from skyrl_agent.errors import RunError, UserError
+from skyrl_agent.locations import expanded
 
 if TYPE_CHECKING:
     from skyrl_agent.integrations.harbor.sandboxes.inventory import Inventory, StoredImage, StoredSandbox
@@ -54,7 +54,7 @@ def reap(
     as_json: AsJson = False,
 ) -> None:
     """Remove the sandboxes of runs that have ended. A live run's are always spared."""
-    folders = {Path(run).expanduser().resolve() for run in runs or ()}
+    folders = {expanded(run).resolve() for run in runs or ()}
 
     async def rows(inventory: "Inventory") -> list[_Row]:
         # Listed first: if their run starts again after its state is read, these are orphans all the same.

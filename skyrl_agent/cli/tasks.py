@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.locations import expanded
 
 app = typer.Typer(help="Work with Harbor task folders, and prepare datasets.", no_args_is_help=True)
 
@@ -41,7 +42,7 @@ def new(name: Annotated[str, typer.Argument(metavar="NAME", help="The folder to 
     from skyrl_agent.cli.text import printable
     from skyrl_agent.integrations.harbor.scaffold import FILES, write_scaffold
 
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     write_scaffold(folder)
     lines = [f"Wrote {folder}:", *(f"  {file}" for file in FILES)]
     print(printable("\n".join([*lines, f"Change them, then run: skyrl-agent tasks check {shlex.quote(str(folder))}"])))
@@ -79,5 +80,5 @@ def check(
 
     if static and repeat > 1:
         raise UserError("--static runs nothing, so there is nothing to --repeat. Leave one out.")
-    options = CheckOptions(recipe, as_json, 0 if static else repeat, jobs, write_list and write_list.expanduser())
+    options = CheckOptions(recipe, as_json, 0 if static else repeat, jobs, write_list and expanded(write_list))
     raise typer.Exit(0 if run_check(arguments, options) else 1)

@@ -9,6 +9,7 @@ import typer
 
 from skyrl_agent.cli.text import printable
 from skyrl_agent.errors import UserError
+from skyrl_agent.locations import expanded
 
 _USUAL_PORT = 8642  # the same each time, so that saved links go on working
 
@@ -33,7 +34,7 @@ def view(
 
     for choice in (_USUAL_PORT, 0) if port is None else (port,):
         try:
-            viewer = Viewer(run.expanduser(), choice)
+            viewer = Viewer(expanded(run), choice)
             break
         except OSError as error:
             problem = f"--port: cannot listen on {choice}: {error.strerror}. Give another port, or 0 for a free one."

@@ -1,7 +1,8 @@
 """Reads a recipe and its overrides into a Config, and writes one back."""
 
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ from skyrl_agent.config.sections import Config
 from skyrl_agent.config.skyrl_keys import canonical, without_fixed_keys
 from skyrl_agent.config.yaml_text import parse_yaml
 from skyrl_agent.errors import UserError
+from skyrl_agent.locations import expanded
 from skyrl_agent.redaction import REDACTED, is_secret_name
-from skyrl_agent.schema import expanded, flattened, known_keys, validate
+from skyrl_agent.schema import flattened, known_keys, validate
 
 logger = logging.getLogger(__name__)
 
+type Override = str | Mapping[str, Any]
 type _Settings = dict[str, Any]
 """Values by dotted key."""
 
@@ -25,6 +28,7 @@ _FREE_MAPS = ("stand_ins", "env", "labels", "extra_headers")
 # The options of a harness, sandbox or algorithm mean nothing to another, so choosing one leaves the recipe's behind.
 _OPTIONS_OF = {
     "harbor_trial_config.agent.name": "harbor_trial_config.agent.kwargs",
+    "harbor_trial_config.agent.import_path": "harbor_trial_config.agent.kwargs",
     "harbor_trial_config.environment.type": "harbor_trial_config.environment.kwargs",
     "trainer.algorithm.policy_loss_type": "trainer.algorithm.clip_ratio_c",
     "trainer.algorithm.advantage_estimator": "trainer.critic",
@@ -35,10 +39,10 @@ def shipped_recipes() -> list[str]:
     return sorted(path.stem for path in _RECIPES.glob("*.yaml"))
 
 
-def load_config(recipe: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """`recipe` is a shipped name or a YAML file, and each override is `dotted.key=value`. Raises UserError."""
+def load_config(recipe: str | Path, overrides: Override | Sequence[Override] = ()) -> Config:
+    """`recipe` is a shipped name or a YAML file, and an override `dotted.key=value` or a mapping. Raises UserError."""
     path = _find(str(recipe), Path())
-    changes = _parse_overrides(overrides)
+    changes = _parse_overrides(_typed(overrides))
     settings = _overridden({"trainer.run_name": path.stem} | _read(path, ()), changes)
     nested = _nested(without_fixed_keys(settings))
     # So that a recipe with no model is told the whole key that it lacks.
@@ -105,6 +109,19 @@ def _read(path: Path, extending: tuple[Path, ...]) -> _Settings:
     return _overridden(_read(extended, (*extending, path.resolve())), own)
 
 
+def _typed(overrides: Override | Sequence[Override]) -> list[str]:
+    """As they would be on a command line."""
+    typed: list[str] = []
+    for override in [overrides] if isinstance(overrides, str | Mapping) else overrides:
+        if isinstance(override, Mapping):
+            typed += [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in override.items()]
+        elif isinstance(override, str):
+            typed.append(override)
+        else:
+            raise UserError(f"{override!r}: is not an override. Give KEY=VALUE as text, or a dictionary.")
+    return typed
+
+
 def _parse_overrides(overrides: Sequence[str]) -> _Settings:
     """A key that is given again takes the later value, unless in another spelling, which hides that it is the same."""
     spelt: _Settings = {}
@@ -139,7 +156,8 @@ def _parse_override(override: str) -> _Settings:
 
 def _overridden(settings: _Settings, changes: _Settings) -> _Settings:
     for choice, options in _OPTIONS_OF.items():
-        if choice in settings and (chosen := changes.get(choice, settings[choice])) != settings[choice]:
+        is_made = choice in settings or choice.endswith("import_path")  # which outranks a recipe's agent.name
+        if is_made and (chosen := changes.get(choice, settings.get(choice))) != settings.get(choice):
             if choice.endswith("policy_loss_type") and {".", ":"} & set(str(chosen)):  # it may read any key
                 continue
             settings = {key: value for key, value in settings.items() if not key.startswith(options)}
@@ -172,5 +190,7 @@ def _nested(settings: _Settings) -> dict[str, Any]:
 def _redacted(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
         return {key: _redacted(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item, name) for item in value]
     is_secret = isinstance(value, str) and is_secret_name(name) and not value.startswith("${")
     return REDACTED if is_secret else value

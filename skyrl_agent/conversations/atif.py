@@ -1,12 +1,11 @@
 """An episode in Harbor's trajectory format, ATIF. `trajectories.py` reads it back to the same conversation."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from skyrl_agent.conversations.trajectories import EXACT_MESSAGES, step_messages
 from skyrl_agent.episode import Episode, Message
-from skyrl_agent.gateway.messages import decoded_arguments, normalized
+from skyrl_agent.gateway.messages import arguments_object, normalized
 from skyrl_agent.tokens import TokenTree
 
 type _Object = dict[str, Any]
@@ -87,15 +86,11 @@ def _step(turn: list[Message]) -> _Object:
 def _tool_call(call: Message) -> _Object:
     """ATIF's arguments are an object, and a model's may be any text."""
     text = call["function"]["arguments"]
-    arguments = decoded_arguments(text)
-    try:
-        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
-    except (ValueError, RecursionError):
-        arguments = None
+    arguments = arguments_object(text)
     return {
         "tool_call_id": call["id"],
         "function_name": call["function"]["name"],
-        "arguments": arguments if isinstance(arguments, dict) else {"text": text},
+        "arguments": {"text": text} if arguments is None else arguments,
     }
 
 

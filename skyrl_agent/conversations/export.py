@@ -15,10 +15,10 @@ from skyrl_agent.conversations.sources import episode_files
 from skyrl_agent.episode import Phase
 from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.messages import InvalidRequestError
+from skyrl_agent.locations import expanded
 from skyrl_agent.runs.episodes import episode_of
 from skyrl_agent.runs.folder import MODEL_KEY
 from skyrl_agent.runs.manifest import check_version, read_manifest
-from skyrl_agent.schema import expanded
 
 _ROWS_AT_ONCE = 16
 _LONGEST_NAME = 80
@@ -28,7 +28,7 @@ def export_trajectories(
     run_dir: str | Path,
     out: str | Path,
     *,
-    steps: Collection[int] = (),
+    steps: Collection[int] | int = (),
     phase: Phase | None = None,
     tasks: Collection[str] = (),
     min_reward: float | None = None,
@@ -41,7 +41,7 @@ def export_trajectories(
     run_dir, out = expanded(run_dir), expanded(out)
     tasks, count = {tasks} if isinstance(tasks, str) else set(tasks), 0
     try:
-        files = _files(run_dir, steps, phase)
+        files = _files(run_dir, [steps] if isinstance(steps, int) else steps, phase)
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise UserError(f"{out}: is not an empty folder, and nothing is overwritten. Give a new folder.")
         out.mkdir(parents=True, exist_ok=True)

@@ -11,8 +11,8 @@ from skyrl_agent.conversations.conversation import Conversation
 from skyrl_agent.conversations.rows import conversation_of, parsed, read_lines, read_parquet
 from skyrl_agent.conversations.trajectories import conversation_of_trajectory
 from skyrl_agent.errors import UserError
+from skyrl_agent.locations import expanded
 from skyrl_agent.runs.manifest import read_manifest
-from skyrl_agent.schema import expanded
 
 logger = logging.getLogger(__name__)
 

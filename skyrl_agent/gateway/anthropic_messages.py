@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from skyrl_agent.episode import Message
-from skyrl_agent.gateway.messages import InvalidRequestError, decoded_arguments
+from skyrl_agent.gateway.messages import InvalidRequestError, arguments_object
 from skyrl_agent.gateway.sent import Sent
 from skyrl_agent.gateway.session import BaseSession, ContextOverflowError, Reply, SessionClosedError
 from skyrl_agent.gateway.wire import Json, Stream, function_tool, read, reading, unservable_tool
@@ -159,13 +159,8 @@ def _content(reply: Message, *, shows_thinking: bool) -> list[Json]:
 
 
 def _input(arguments: str) -> Json:
-    """The format takes only an object of strict JSON, and a model may write anything."""
-    value = decoded_arguments(arguments)
-    try:
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    except ValueError:
-        value = None
-    return value if isinstance(value, dict) else {"malformed_arguments": arguments}
+    value = arguments_object(arguments)
+    return {"malformed_arguments": arguments} if value is None else value
 
 
 def _events(message: Json) -> Iterator[Json]:

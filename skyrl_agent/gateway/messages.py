@@ -11,6 +11,7 @@ from skyrl_agent.episode import Message
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _LEADING_REASONING = re.compile(r"\A(?:\s*<(?:think|thinking)>.*?</(?:think|thinking)>)+", re.DOTALL)
 _TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_MAX_DEPTH = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -63,10 +64,27 @@ def unsent_parts(reply: Message, *, was_cut: bool) -> Message:
 
 
 def decoded_arguments(arguments: str) -> Any:
+    """The text itself, if it is not JSON, or is nested more deeply than templates and clients can follow."""
     try:
-        return json.loads(arguments)
+        value = json.loads(arguments)
     except (ValueError, RecursionError):
         return arguments
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [item for items in inner for item in items]):
+            return value
+    return arguments
+
+
+def arguments_object(arguments: str) -> dict[str, Any] | None:
+    """For formats that take only an object of strict JSON, where a model may write anything."""
+    value = decoded_arguments(arguments)
+    try:
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def parse_reply(

@@ -155,6 +155,8 @@ class BaseGateway[S: BaseSession](ABC):
             return _episode_over(route.refusal)
         except ContextOverflowError as error:
             return _json(route.refusal(error), 400)
+        except RecursionError:
+            return _json(route.refusal(InvalidRequestError("the request is nested too deeply")), 400)
         except InvalidRequestError as error:
             logger.warning("The gateway refused a request: %s", error)
             return _json(route.refusal(error), 400)

@@ -84,7 +84,7 @@ class BaseSession(ABC):
         self.most_turns = sys.maxsize
         """If the gateway is to hold the turn limit, each call counts as a turn."""
         self._rules = rules
-        self._calls = 0
+        self._calls = self._hang_ups = 0
 
     @property
     def waiting_for(self) -> str:
@@ -149,8 +149,14 @@ class BaseSession(ABC):
         """The model's answer, unless the episode ends first. Any but the `expected` errors fails the episode."""
         started = time.monotonic()
         task = asyncio.create_task(call)
-        with self.activity.request():
-            await self._unless_closed(task)
+        try:
+            with self.activity.request():
+                await self._unless_closed(task)
+        except asyncio.CancelledError:
+            # A client that hung up got no turn. Only so many are free, since the agent's clock stood meanwhile.
+            self._hang_ups += 1
+            self._calls -= self._hang_ups <= self._rules.max_calls
+            raise
         error = (asyncio.CancelledError() if task.cancelled() else task.exception()) if task.done() else None
         if error and not isinstance(error, expected):
             self.fail(f"the engine failed: {type(error).__name__}: {error}")

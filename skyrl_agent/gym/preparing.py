@@ -17,8 +17,8 @@ from skyrl_agent.gym.archives import unpack_corpus, unpack_databases
 from skyrl_agent.gym.public import DATASETS, OnHub, Public
 from skyrl_agent.gym.records import FOLDERS, Record, files_of, read_records
 from skyrl_agent.integrations.harbor.prepare.hub import snapshot
+from skyrl_agent.locations import expanded
 from skyrl_agent.runs.atomic import atomic_path
-from skyrl_agent.schema import expanded
 
 
 def prepare(

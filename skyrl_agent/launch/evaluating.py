@@ -17,6 +17,7 @@ from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.config import SOLUTIONS
 from skyrl_agent.launch.frame import Result, dataset_names, logging_to, running, with_template_defaults
 from skyrl_agent.launch.reporting import reporting
+from skyrl_agent.locations import expanded
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
@@ -45,7 +46,7 @@ async def evaluate(
     quiet_dependencies()
     progress = StallWatch(progress or Progress(), config.trainer.stall_warning_seconds)
     is_remote = bool(config.generator.endpoint.base_url)
-    checkpoint = None if is_remote else find_checkpoint(Path(config.trainer.policy.model.path).expanduser())
+    checkpoint = None if is_remote else find_checkpoint(expanded(config.trainer.policy.model.path))
     model = str(checkpoint.path) if checkpoint else config.trainer.policy.model.path
     if plays_solutions := config.generator.endpoint.base_url == SOLUTIONS:
         model = SOLUTIONS
@@ -132,7 +133,7 @@ def _solutions(config: Config, tasks: Sequence[Task]) -> "Answerer":
 
 def _files(model: str) -> list[tuple[str, int, int]]:
     """Tells a folder from one that has since been given other weights."""
-    folder = Path(model).expanduser()
+    folder = expanded(model)
     try:
         paths = sorted(path for path in folder.iterdir() if path.is_file()) if folder.is_dir() else []
         return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]

@@ -11,13 +11,14 @@ from typing import Any, override
 
 from skyrl_agent.config import Config
 from skyrl_agent.episode import Task
-from skyrl_agent.errors import UserError
+from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.gateway.export_template import trained_with
+from skyrl_agent.locations import expanded
 from skyrl_agent.redaction import RedactingFormatter
 from skyrl_agent.rollout.environment import Environment, HasLifecycle
 from skyrl_agent.runs.checkpoints import saved_steps, step_folder
 from skyrl_agent.runs.metrics import Metrics
-from skyrl_agent.schema import expanded, flattened
+from skyrl_agent.schema import flattened
 from skyrl_agent.scores.score import Settings
 from skyrl_agent.scores.settings import REASONING
 
@@ -71,6 +72,16 @@ def with_template_defaults(settings: Settings, tokenizer: Any) -> Settings:
     if keeps_reasoning not in (None, settings[REASONING]):
         logger.warning("This model was trained with %s=%s, and now gets the opposite.", REASONING, keeps_reasoning)
     return dict(flattened(variables, "generator.gateway.chat_template_kwargs.")) | settings
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"{error}. The run's last checkpoint is whole; mend the cause and run the same command."
+        ) from error
 
 
 @contextmanager

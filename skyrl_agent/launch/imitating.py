@@ -22,13 +22,13 @@ from skyrl_agent.launch.frame import (
     with_template_defaults,
 )
 from skyrl_agent.launch.reporting import reporting
-from skyrl_agent.launch.resuming import identity, is_finished
+from skyrl_agent.launch.resuming import identity, is_finished, where_to_start
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.rollout.schedule import Schedule
-from skyrl_agent.runs.fingerprints import check_tasks, list_tasks, write_tasks
+from skyrl_agent.runs.fingerprints import list_tasks, write_tasks
 from skyrl_agent.runs.folder import RunFolder, uses_tools
 from skyrl_agent.runs.progress import Progress
 from skyrl_agent.runs.recovery import Conditions
@@ -58,9 +58,7 @@ async def sft(config: Config, progress: Progress | None = None, *, environment: 
         stack.enter_context(logging_to(folder.log_path, config))
         stack.enter_context(progress.watching())
         listed = list_tasks({"data.val_data": held_out})
-        may_change = settings.allow_changed_tasks
-        changed = check_tasks(folder.path, listed, may_change=may_change) if folder.has_results else frozenset()
-        start = folder.starting_point()
+        start, changed = where_to_start(folder, listed, config)
         if held_out:
             await stack.enter_async_context(running(environment, held_out))
         if start and is_finished(folder, start, schedule, bool(held_out and settings.eval_interval > 0)):

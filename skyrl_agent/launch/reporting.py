@@ -12,7 +12,7 @@ from skyrl_agent.runs.loggers.destination import LoggedRun
 from skyrl_agent.runs.loggers.supervision import following
 
 # A URL's user and its query, and the default of a ${VARIABLE}.
-_MAY_BE_SECRET = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)[\w.-]+=[^\s'\"]+|(?<=\w:-)[^}]+(?=\})")
+_MAY_BE_SECRET = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=[\w/]\?)[\w%][^\s'\"]+|(?<=\w:-)[^}]+(?=\})")
 _PRIVATE_MAPS = ("env", "extra_headers", "headers")
 
 
@@ -35,7 +35,7 @@ def _for_others(value: Any, redact: Callable[[str], str], name: str = "") -> Any
             return dict.fromkeys(value, REDACTED)
         return {key: _for_others(item, redact, key) for key, item in value.items()}
     if isinstance(value, list):
-        return [_for_others(item, redact) for item in value]
+        return [_for_others(item, redact, name) for item in value]
     if isinstance(value, str) and is_secret_name(name):
         return REDACTED
     return redact(value) if isinstance(value, str) else value

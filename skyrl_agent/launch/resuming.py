@@ -8,7 +8,7 @@ from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.rollout.schedule import Schedule
 from skyrl_agent.runs.checkpoints import Checkpoint, Identity
-from skyrl_agent.runs.fingerprints import model_digest
+from skyrl_agent.runs.fingerprints import TaskList, check_tasks, model_digest
 from skyrl_agent.runs.folder import MODEL_KEY, RunFolder
 
 
@@ -28,6 +28,13 @@ def identity(command: str, config: Config, tasks: Sequence[Task], held_out: Sequ
         "trainer.train_batch_size": config.trainer.train_batch_size,
         "trainer.seed": config.trainer.seed,
     }
+
+
+def where_to_start(folder: RunFolder, listed: TaskList, config: Config) -> tuple[Checkpoint | None, frozenset[str]]:
+    """The checkpoint to go on from, and the ids of the tasks that have changed since. Refuses another run's folder."""
+    may_change = config.trainer.allow_changed_tasks
+    changed = check_tasks(folder.path, listed, may_change=may_change) if folder.has_results else frozenset()
+    return folder.starting_point(), changed
 
 
 def is_finished(folder: RunFolder, start: Checkpoint, schedule: Schedule, evaluates: bool) -> bool:

@@ -17,7 +17,7 @@ from skyrl_agent.launch.frame import (
     with_template_defaults,
 )
 from skyrl_agent.launch.reporting import reporting
-from skyrl_agent.launch.resuming import identity, is_finished
+from skyrl_agent.launch.resuming import identity, is_finished, where_to_start
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
@@ -25,7 +25,7 @@ from skyrl_agent.rollout.curriculum import Curriculum
 from skyrl_agent.rollout.draws import Draws
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.rollout.schedule import Schedule
-from skyrl_agent.runs.fingerprints import check_tasks, list_tasks, write_tasks
+from skyrl_agent.runs.fingerprints import list_tasks, write_tasks
 from skyrl_agent.runs.folder import RunFolder, uses_tools
 from skyrl_agent.runs.progress import Progress
 from skyrl_agent.runs.recovery import Conditions
@@ -65,9 +65,7 @@ async def train(config: Config, progress: Progress | None = None, *, environment
     folder = RunFolder(config.run_path, settings, identity("train", config, tasks, held_out))
     with folder.owned(), logging_to(folder.log_path, config), progress.watching():
         listed = list_tasks({"data.train_data": tasks, "data.val_data": held_out})
-        may_change = settings.allow_changed_tasks
-        changed = check_tasks(folder.path, listed, may_change=may_change) if folder.has_results else frozenset()
-        start = folder.starting_point()
+        start, changed = where_to_start(folder, listed, config)
         if start and is_finished(folder, start, schedule, bool(held_out and settings.eval_interval > 0)):
             folder.tidy(start.step)  # it may have been killed as it ended
             async with running(environment, ()), reporting(config, "train"):

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
+from skyrl_agent.locations import expanded
 from skyrl_agent.runs.manifest import read_manifest, write_manifest
 
 type TaskList = dict[str, dict[str, list[str]]]
@@ -62,7 +63,7 @@ def changed_tasks(run_dir: Path, tasks: TaskList) -> dict[str, str]:
 
 def model_digest(path: str) -> str | None:
     """Of the weights in a model's folder. None for a name on a hub."""
-    files = [file for pattern in ("*.safetensors", "*.bin") for file in _sorted(Path(path).expanduser(), pattern)]
+    files = [file for pattern in ("*.safetensors", "*.bin") for file in _sorted(expanded(path), pattern)]
     return _digest(files) if files else None
 
 

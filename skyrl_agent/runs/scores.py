@@ -7,6 +7,7 @@ import yaml
 from pydantic import ValidationError
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.locations import expanded
 from skyrl_agent.runs.manifest import read_manifest, write_manifest
 from skyrl_agent.scores.score import Score, score_of
 from skyrl_agent.scores.settings import score_settings
@@ -22,9 +23,9 @@ def write_score(run_dir: Path, score: Score) -> None:
 
 def find_score(name: str) -> Score:
     """`name` is a score's file, a run folder for its last evaluation, or RUN@STEP."""
-    path, step = Path(name).expanduser(), None
+    path, step = expanded(name), None
     if not path.exists() and (stepped := re.fullmatch(r"(.+)@(\d+)", name)):
-        path, step = Path(stepped[1]).expanduser(), int(stepped[2])
+        path, step = expanded(stepped[1]), int(stepped[2])
     if path.is_file():
         return _read(path)
     steps = sorted(int(file.name.split("_")[1]) for file in path.glob("episodes/step_[0-9]*_eval.parquet"))

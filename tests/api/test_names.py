@@ -18,6 +18,7 @@ FUNCTIONS = {
     "evaluate": "recipe overrides agent val_tasks environment quiet",
     "sft": "recipe overrides quiet",
     "load_config": "recipe overrides",
+    "export_trajectories": "run_dir out steps phase tasks min_reward tokens",
     "read_run": "path",
     "compare": "first second",
 }

@@ -9,6 +9,7 @@ from openai import AsyncOpenAI, OpenAI
 
 import skyrl_agent
 from skyrl_agent import Limit, Outcome, UserError, Verdict
+from skyrl_agent.runs.folder import RunFolder
 from tests.support.command import REPOSITORY
 from tests.support.episodes import LetterEnvironment
 
@@ -57,8 +58,11 @@ def test_a_limit_scores_0_and_only_a_fault_fails(small):
             case "overflows":
                 ask(endpoint, "long " * 99)
             case "never stops":
-                while True:
-                    ask(endpoint)
+                try:
+                    while True:
+                        ask(endpoint)
+                except Exception:
+                    raise RuntimeError("the model call failed")  # noqa: B904
             case "raises":
                 raise KeyError("a bug")
         return {"passes": True, "forgets": None, "explains": Verdict.graded(0.5, verifier_output="half")}[task]
@@ -77,7 +81,7 @@ async def test_an_async_agent_trains_and_resumes_inside_a_running_loop_as_in_a_n
     async def agent(task, endpoint):
         async with AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key) as client:
             await client.chat.completions.create(model=endpoint.model, messages=[{"role": "user", "content": "Hi"}])
-        return task["worth"]
+        return task.pop("worth")  # each episode has a copy
 
     tasks = [{"name": "a", "worth": 1}, {"name": "b", "worth": 0}, {"name": "b", "worth": 0}]
     first = skyrl_agent.train("quickstart", small, agent=agent, tasks=tasks, quiet=True)
@@ -109,6 +113,22 @@ def test_ctrl_c_is_raised_once_the_episodes_have_ended(small, in_a_loop):
     with pytest.raises(KeyboardInterrupt):
         asyncio.run(in_a_notebook()) if in_a_loop else evaluate()
     assert ended == ["one"]
+
+
+def test_a_config_takes_the_same_overrides():
+    forms = [{"trainer.seed": 1}, [{"trainer": {"seed": 1}}], "trainer.seed=1", ["trainer.seed=1"]]
+    assert [skyrl_agent.load_config("quickstart", form).trainer.seed for form in forms] == [1] * 4
+
+
+def test_a_full_disk_is_a_run_error_and_a_home_that_does_not_exist_a_user_error(small, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(RunFolder, "begin", full)
+    with pytest.raises(skyrl_agent.RunError, match="No space left"):
+        skyrl_agent.evaluate("quickstart", small, agent=ask, val_tasks=["a"])
+    with pytest.raises(UserError, match="there is no folder ~no-such-user/model"):
+        skyrl_agent.train("quickstart", small, "trainer.policy.model.path=~no-such-user/model", agent=ask, tasks=["a"])
 
 
 def test_an_environment_object_plays_the_recipes_data(small):

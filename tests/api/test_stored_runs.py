@@ -28,6 +28,8 @@ def test_it_reads_whole(stored):
         assert episode.messages == json.loads(row["messages"])
         assert [list(s.token_ids) for s in episode.tree.segments] == [s["token_ids"] for s in row["token_tree"]]
     assert skyrl_agent.compare(stored.score(0), stored.score()).pass_rate.second == pytest.approx(1 / 6)
+    assert skyrl_agent.compare("run@0", stored) == skyrl_agent.compare(stored.score(0), stored.score())
+    assert skyrl_agent.export_trajectories("run", "out", steps=0, phase="eval") == 6
 
 
 def test_it_resumes_from_its_own_config_and_its_checkpoint_can_be_evaluated(stored):

@@ -1,5 +1,6 @@
 """What the gateway records, whatever a harness does to its history."""
 
+import asyncio
 import json
 import random
 
@@ -225,3 +226,20 @@ async def test_the_record_keeps_the_reasoning_that_the_harness_dropped_and_marks
         messages += [assistant((await session.reply(messages)).message["content"]), user("more")]
     first, second = assistant("A1") | {"reasoning_content": "R1"}, assistant("A2") | {"was_cut": True}
     assert session.messages[1::2] == [first, second, assistant("A3")]
+
+
+async def test_a_call_that_was_hung_up_on_uses_no_turn_until_there_have_been_too_many():
+    session, engine = opened(["A"], max_turns=2, max_calls=2)
+    engine.generate = lambda request: asyncio.Event().wait()
+    for _ in range(4):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(session.reply([user("Q")]), 0.01)
+    with pytest.raises(SessionClosedError):
+        await session.reply([user("Q")])
+
+
+@pytest.mark.parametrize(("depth", "is_a_call"), [(50, True), (900, False)])
+async def test_a_tool_call_that_is_nested_too_deeply_stays_text(depth, is_a_call):
+    call = '<tool_call>{"name": "bash", "arguments": {"a": ' + "[" * depth + "]" * depth + "}}</tool_call>"
+    session, _ = opened([call])
+    assert ("tool_calls" in (await session.reply([user("Q")], TOOLS)).message) == is_a_call

@@ -25,8 +25,10 @@ _INSIDE = {
     "mini-swe-agent": f"{__package__}.mini_swe_inside:MiniSweInside",
     "command": f"{__package__}.command:Command",
 }
-# A call for a title would take a turn, and train.
-_DEFAULTS: dict[str, dict[str, Any]] = {"opencode": {"opencode_config": {"agent": {"title": {"disable": True}}}}}
+# A call for a title would take a turn, and train. Snapshots copy the working folder into the logs at every step.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "opencode": {"opencode_config": {"agent": {"title": {"disable": True}}, "snapshot": False}}
+}
 
 
 class HostHarness:

@@ -22,7 +22,7 @@ from skyrl_agent.integrations.harbor.prepare.output import BOOKKEEPING, Output
 from skyrl_agent.integrations.harbor.prepare.rows import MEGABYTE, Folder, RefusedError, Row, task_path
 from skyrl_agent.integrations.harbor.prepare.sources import Source, locate, name_of
 from skyrl_agent.integrations.harbor.prepare.staging import Staged, serve_parent, stage_all
-from skyrl_agent.schema import expanded
+from skyrl_agent.locations import expanded
 
 _BATCH_ROWS = 32
 _BATCH_BYTES = 4 * MEGABYTE

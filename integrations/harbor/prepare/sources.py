@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from skyrl_agent.errors import UserError
 from skyrl_agent.integrations.harbor.prepare.hub import snapshot
 from skyrl_agent.integrations.harbor.prepare.rows import MEGABYTE, Folder, RefusedError, Row
-from skyrl_agent.schema import expanded
+from skyrl_agent.locations import expanded
 
 _COLUMNS = {"path": "string", "task_binary": "binary"}
 _TASK_MARKS = ("task.toml", "instruction.md", "tests/test.sh")

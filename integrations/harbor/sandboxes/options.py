@@ -1,9 +1,10 @@
 """The local sandbox's settings: the contents of `harbor_trial_config.environment.kwargs`."""
 
-import os
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from skyrl_agent.locations import cache_folder, expanded
 
 OPTIONS_KEY = "harbor_trial_config.environment.kwargs"
 
@@ -44,5 +45,4 @@ class LocalOptions(BaseModel):
     )
 
     def resolved_cache_dir(self) -> Path:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "skyrl-agent"
-        return (self.cache_dir or default).expanduser().resolve()
+        return expanded(self.cache_dir or cache_folder()).resolve()

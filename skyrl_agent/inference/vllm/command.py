@@ -5,7 +5,7 @@ import os
 from typing import Any, Literal
 
 from skyrl_agent.inference.config import EngineConfig
-from skyrl_agent.schema import expanded
+from skyrl_agent.locations import expanded
 
 type Transfer = Literal["nccl", "ipc", "files"]
 

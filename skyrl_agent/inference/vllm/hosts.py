@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from skyrl_agent.schema import expanded
+from skyrl_agent.locations import expanded
 
 SERVE = Path(__file__).with_name("serve.py")
 

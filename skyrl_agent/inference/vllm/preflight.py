@@ -10,7 +10,7 @@ from skyrl_agent.inference.config import EngineConfig
 from skyrl_agent.inference.vllm.remote import access_problem
 from skyrl_agent.inference.vllm.serve import KEY_VARIABLE
 from skyrl_agent.inference.vllm.server import create_session
-from skyrl_agent.schema import expanded
+from skyrl_agent.locations import expanded
 
 _ENGINE = "generator.inference_engine."
 INSTALL = "Install the extra skyrl-agent[vllm] with `pip install '.[vllm]'` in the checkout"

@@ -19,6 +19,7 @@ from skyrl_agent.integrations.harbor.sandboxes.local.mounts import Image, Layeri
 from skyrl_agent.integrations.harbor.sandboxes.local.programs import SYSTEM_PATH, USE_DOCKER
 from skyrl_agent.integrations.harbor.sandboxes.local.threads import in_thread
 from skyrl_agent.integrations.harbor.sandboxes.options import OPTIONS_KEY
+from skyrl_agent.locations import expanded
 
 _KERNEL_FOLDERS = ("dev", "proc", "sys")
 _TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")
@@ -47,7 +48,7 @@ async def _resolve(name: str, stand_in: str | None, cache: Cache, layering: Laye
     # The spelling decides, so that a folder that happens to be called `ubuntu` is never taken for the image.
     if stand_in and (stand_in.startswith(("/", ".", "~")) or stand_in.endswith(_TAR_SUFFIXES)):
         try:
-            return await _from_path(Path(stand_in).expanduser().resolve(), cache)
+            return await _from_path(expanded(stand_in).resolve(), cache)
         except (OSError, tarfile.TarError, EOFError) as error:
             cause = "it is not a whole tar file" if not isinstance(error, OSError) else str(error)
             raise UserError(

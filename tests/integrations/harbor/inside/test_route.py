@@ -14,14 +14,16 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from skyrl_agent.episode import Limit, Outcome
+from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.session import SessionRules
 from skyrl_agent.inference.config import SamplingConfig
 from skyrl_agent.integrations.harbor.agents.route import PORT, routed
+from skyrl_agent.integrations.harbor.environment import HarborEnvironment
 from skyrl_agent.runs.episodes import read_episodes
 from tests.support.command import PROGRAM
 from tests.support.isolated import isolated
 from tests.support.scripted import assert_trains_what_was_sampled
-from tests.support.tasks import CHECK_ANSWER
+from tests.support.tasks import CHECK_ANSWER, write_task
 
 LONG_REPLIES = "generator.sampling_params.max_generate_length=4096"
 OFFLINE = "[environment]\nnetwork_mode = 'no-network'"
@@ -127,3 +129,16 @@ def test_a_rollout_worker_gives_the_route_and_the_turn_limit_holds(command, tiny
     assert [(each.reward, each.verdict.limit, len(list(each.tree.replies()))) for each in episodes] == [
         (0, Limit.TURNS, 1)
     ] * 2
+
+
+@pytest.mark.parametrize("where", ["docker"], indirect=True)
+async def test_a_container_that_can_have_no_route_stops_the_run_with_the_fix(command, configure, where, tmp_path):
+    compose = {"environment/docker-compose.yaml": "services: {main: {network_mode: host}}"}
+    for more, named in [
+        ([], "host's network.*use_public_url=true"),
+        (["harbor_trial_config.environment.kwargs.use_public_url=true"], "public_url: is not set"),
+    ]:
+        config = configure(*command().overrides, *where, *more)
+        environment = HarborEnvironment(config, config.run_path)
+        with pytest.raises(UserError, match=named):
+            await environment.prepare(environment.load_tasks([write_task(tmp_path / "task", more=compose)]))
