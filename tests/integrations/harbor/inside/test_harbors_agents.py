@@ -74,7 +74,7 @@ def the_users_own_accounts(monkeypatch):
     [
         ("claude-code", "claude", "$ANTHROPIC_BASE_URL/v1/messages?beta=true"),
         ("codex", "codex", "$OPENAI_BASE_URL/chat/completions"),
-        ("opencode", "opencode", "$OPENAI_BASE_URL/chat/completions"),
+        pytest.param("opencode", "opencode", "$OPENAI_BASE_URL/chat/completions", marks=pytest.mark.long),
     ],
 )
 async def test_an_agent_in_the_image_is_not_installed_and_gets_the_route_but_no_key(play, name, program, url):

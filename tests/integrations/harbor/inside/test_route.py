@@ -74,6 +74,7 @@ async def test_an_offline_sandbox_reaches_its_own_episode_only_and_not_during_th
     assert_trains_what_was_sampled(episode.tree, engine.sampled[episode.id])
 
 
+@pytest.mark.parametrize("where", ["local", pytest.param("docker", marks=pytest.mark.long)], indirect=True)
 async def test_a_cancel_in_mid_call_leaves_no_route(play, command, where):
     called = asyncio.Event()
 
@@ -131,6 +132,7 @@ def test_a_rollout_worker_gives_the_route_and_the_turn_limit_holds(command, tiny
     ] * 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("where", ["docker"], indirect=True)
 async def test_a_container_that_can_have_no_route_stops_the_run_with_the_fix(command, configure, where, tmp_path):
     compose = {"environment/docker-compose.yaml": "services: {main: {network_mode: host}}"}
