@@ -16,7 +16,7 @@ from skyrl_agent.errors import UserError
 from skyrl_agent.viewer.files import SUMMARY, UNREADABLE, EpisodeFile, Row, episode_files
 
 _REQUIRED = ("episode_id", "task", "task_id", "outcome", "reward")
-_READERS = min(4, max(1, (os.cpu_count() or 1) // 2))  # the browser needs the other cores
+_READERS = min(4, os.cpu_count() or 1)
 
 
 class GoneError(Exception):
