@@ -30,13 +30,14 @@ app.add_typer(sandboxes.app, name="sandboxes")
 
 _RECIPE_HELP = "A shipped recipe, such as quickstart, or a YAML file."
 Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help=_RECIPE_HELP)]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as trainer.seed=1.")]
+_OVERRIDES_HELP = "Config keys to set, such as trainer.seed=1. docs/configuration.md lists them."
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help=_OVERRIDES_HELP)]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the resolved config as YAML, and do nothing else.")]
 
 
 @app.command()
 def train(recipe: Recipe, overrides: Overrides = None, dry_run: DryRun = False) -> None:
-    """Train a model, or resume the run in run_dir."""
+    """Train a model with reinforcement learning. Run it again to resume."""
     # A real run reports the sizes in its preflight, together with all else that it lacks.
     config = _checked(recipe, overrides, lambda c: c.training_problems() + (c.size_problems() if dry_run else []))
     if dry_run:
@@ -48,7 +49,7 @@ def train(recipe: Recipe, overrides: Overrides = None, dry_run: DryRun = False) 
 
 @app.command()
 def sft(recipe: Recipe, overrides: Overrides = None, dry_run: DryRun = False) -> None:
-    """Train a model to imitate episodes or conversations, or resume the run in run_dir."""
+    """Train a model to imitate episodes or conversations. Run it again to resume."""
     config = _checked(recipe, overrides, lambda config: config.for_imitation().imitation_problems())
     if dry_run:
         return _print_config(config.for_imitation())
@@ -63,10 +64,12 @@ def evaluate(
     overrides: Overrides = None,
     dry_run: DryRun = False,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A hub name, an export, a checkpoint, or a name at --endpoint.")
+        str | None,
+        typer.Option(metavar="NAME", help="A hub name, a run, an export, a checkpoint, or a name at --endpoint."),
     ] = None,
     endpoint: Annotated[
-        str | None, typer.Option(metavar="URL", help="An OpenAI-compatible address, or: solutions.")
+        str | None,
+        typer.Option(metavar="URL", help="An OpenAI-compatible address, or `solutions` to play each task's own."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the score as JSON.")] = False,
 ) -> None:
@@ -83,11 +86,11 @@ def evaluate(
 
 @app.command()
 def compare(
-    first: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, RUN@STEP, or a score's JSON file.")],
-    second: Annotated[str, typer.Argument(metavar="RUN", help="The one to measure against it.")],
+    first: Annotated[str, typer.Argument(metavar="A", help="A run folder, RUN@STEP, or a score's JSON file.")],
+    second: Annotated[str, typer.Argument(metavar="B", help="Likewise. The difference is B minus A.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
 ) -> None:
-    """Give the paired difference between two evaluations, and the tasks gained and lost."""
+    """Compare two evaluations, task by task. Gives the paired difference, and the tasks gained and lost."""
     from skyrl_agent.cli.scores import comparison_text
     from skyrl_agent.runs.scores import find_score
     from skyrl_agent.scores import comparison
@@ -109,7 +112,7 @@ def doctor(
     recipe: Annotated[str | None, typer.Argument(metavar="[RECIPE]", help=_RECIPE_HELP)] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Check this machine, and that a recipe's tasks and sandbox work on it. Exits with 1 if not."""
+    """Check that a recipe can run on this machine. The default is quickstart. Exits with 1 if it cannot."""
     config = _checked(recipe or "quickstart", overrides, lambda _: [])
     from skyrl_agent.cli.doctor import examine
 

@@ -25,8 +25,8 @@ def prepare_text(
     rows_only: Annotated[bool, typer.Option("--rows-only", help="Do not download that archive, of many GB.")] = False,
     max_rows: Annotated[int | None, typer.Option(metavar="N", min=1, help="Keep each split's first N rows.")] = None,
 ) -> None:
-    """Write a text recipe's public dataset as train.parquet and validation.parquet. Given local files, it downloads
-    nothing."""
+    """Prepare a text recipe's public dataset. It writes train.parquet and validation.parquet. Given local files, it
+    downloads nothing."""
     from skyrl_agent.gym.preparing import prepare
 
     given = {split: source for split, source in (("train", train), ("validation", validation)) if source}

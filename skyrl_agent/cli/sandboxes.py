@@ -37,7 +37,7 @@ Runs = Annotated[
 
 @app.command("list")
 def list_sandboxes(provider: Provider = None, recipe: FromRecipe = None, as_json: AsJson = False) -> None:
-    """List our sandboxes, each with its run and whether that is live, ended or unknown."""
+    """List the sandboxes that runs have made. Each has its run, and whether that is live, ended or unknown."""
 
     async def rows(inventory: "Inventory") -> list[_Row]:
         return _sandbox_rows(await inventory.sandboxes())

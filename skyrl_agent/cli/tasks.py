@@ -36,7 +36,7 @@ def list_tasks(
 
 @app.command()
 def new(name: Annotated[str, typer.Argument(metavar="NAME", help="The folder to make, such as my-tasks/sum.")]) -> None:
-    """Write a small task that passes `tasks check`, to change into your own."""
+    """Write a small task to change into your own. It passes `tasks check`."""
     import shlex
 
     from skyrl_agent.cli.text import printable
@@ -74,8 +74,7 @@ def check(
         Path | None, typer.Option(metavar="FILE", help="List the sound tasks there, for data.train_data.")
     ] = None,
 ) -> None:
-    """Find what would poison a run: the solution must score 1, and doing nothing must not. Exits with 1 if any task
-    has problems."""
+    """Find broken tasks. The solution must score 1, and doing nothing must not. Exits with 1 if any has a problem."""
     from skyrl_agent.cli.checking import CheckOptions, run_check
 
     if static and repeat > 1:

@@ -25,7 +25,10 @@ class _NoPandas:
 def view(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, live or finished.")],
     port: Annotated[
-        int | None, typer.Option(metavar="N", min=0, max=65535, help=f"By default {_USUAL_PORT}, or else a free one.")
+        int | None,
+        typer.Option(
+            metavar="N", min=0, max=65535, help=f"On 127.0.0.1. By default {_USUAL_PORT}, or else a free one."
+        ),
     ] = None,
 ) -> None:
     """Show a run's curves, tasks, failures and episodes in a browser."""

@@ -68,7 +68,7 @@ class RunConfig(Section):
     log_path: UserPath | None = None
     """The folder for `run.log`. By default `RUN_DIR`."""
     resume_mode: Annotated[Literal["latest", "none", "from_path"], BeforeValidator(lambda v: v or "none")] = "latest"
-    """`latest` goes on from the run's newest checkpoint. `none` insists on a new run. `from_path`: see below."""
+    """`latest` goes on from the run's newest checkpoint, and `from_path` from `resume_path`. `none` needs a new run."""
     resume_path: UserPath | None = None
     """A checkpoint folder to start from, with `resume_mode=from_path`."""
     allow_changed_tasks: bool = False

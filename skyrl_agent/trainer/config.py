@@ -59,9 +59,9 @@ class PlacementConfig(Section):
     ref_num_gpus_per_node: PositiveInt | None = None
     """Likewise, it can only repeat `policy_num_gpus_per_node`."""
     critic_num_nodes: PositiveInt | None = None
-    """So is the critic, and this too can only repeat `policy_num_nodes`."""
+    """The critic is sharded beside the policy, so this can only repeat `policy_num_nodes`."""
     critic_num_gpus_per_node: PositiveInt | None = None
-    """It can only repeat `policy_num_gpus_per_node`."""
+    """Likewise, it can only repeat `policy_num_gpus_per_node`."""
     colocate_all: bool = True
     """vLLM engines use the trainer's GPUs, and the two take turns. Off, engines get GPUs of their own."""
     allow_cpu: bool = True
