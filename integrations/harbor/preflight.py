@@ -108,7 +108,8 @@ async def _probe(task: Task, trials: Trials) -> None:
             fault = probe.trial.result.exception_info and probe.redact(fault_of(probe.trial))
     except ProviderBusyError as error:
         raise RunError(f"{error}\nSee what holds the quota with `skyrl-agent sandboxes list`.") from None
-    except (OSError, ValueError, RuntimeError, ImportError) as error:  # Harbor refuses the task or the sandbox outright
+    except (OSError, ValueError, RuntimeError, ImportError, TypeError) as error:
+        # Harbor refuses the task or the sandbox outright, or a user's own agent does not take Harbor's arguments.
         fault = str(error)
     if fault:
         raise UserError(f"task {task.name} cannot start: {fault}")

@@ -122,6 +122,8 @@ def read_settings(section: Mapping[str, Any], grading: GradingConfig | None = No
 
 def _harness(values: dict[str, Any]) -> str:
     if path := _at(values, "agent.import_path"):
+        if ":" not in path and "." not in path:
+            raise UserError(f"{KEY}agent.import_path: {path} names no class. Write it as MODULE:CLASS.")
         return str(path) if ":" in path else ":".join(path.rpartition(".")[::2])
     name, known = _at(values, "agent.name") or "terminus-2", sorted({*HARNESS_OPTIONS, *AgentName.values()})
     if name not in known and ":" not in name:

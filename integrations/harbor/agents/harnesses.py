@@ -1,5 +1,6 @@
 """Finds the harness that the settings name, and makes Harbor's AgentConfig of it for each episode."""
 
+import inspect
 from typing import Any
 
 from harbor.agents.base import BaseAgent
@@ -90,8 +91,14 @@ def _agent_class(name: str) -> type[BaseAgent]:
             raise UserError(f"{KEY}agent.import_path: cannot load {name}: {error}. Write it as MODULE:CLASS.") from None
         if not (isinstance(found, type) and issubclass(found, BaseAgent)):
             raise UserError(f"{KEY}agent.import_path: {name} is not an agent. Subclass Harbor's BaseInstalledAgent.")
+        if inspect.isabstract(found):
+            lacking = ", ".join(sorted(found.__abstractmethods__))
+            raise UserError(f"{KEY}agent.import_path: {name} lacks methods that an agent needs. Define {lacking}.")
         return found
-    agent = AgentFactory.get_agent_class(AgentName(name))
+    try:
+        agent = AgentFactory.get_agent_class(AgentName(name))
+    except (ValueError, ImportError):  # a name that Harbor has retired, or an agent of one of its extras
+        raise UserError(f"{KEY}agent.name: Harbor cannot load {name}. Choose another from docs/harnesses.md.") from None
     if not issubclass(agent, BaseInstalledAgent) or not formats_of(agent):
         raise UserError(
             f"{KEY}agent.name: {name} cannot be trained, since Harbor cannot point it at an OpenAI or Anthropic "

@@ -1,7 +1,6 @@
 """Makes any of Harbor's agents play an episode by our rules, with nothing of the host's own credentials."""
 
 import os
-import re
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cache
@@ -18,14 +17,12 @@ from harbor.models.agent.context import AgentContext
 from skyrl_agent.gateway.endpoint import Endpoint
 from skyrl_agent.integrations.harbor.agents import route
 from skyrl_agent.integrations.harbor.agents.connection import public_address, variables
+from skyrl_agent.integrations.harbor.agents.installation import InstalledIfMissing
 from skyrl_agent.integrations.harbor.agents.supervision import GatewayUnreachableError, Supervisor
 from skyrl_agent.integrations.harbor.sandboxes.listening import Listens
 from skyrl_agent.redaction import REDACTED, secrets_in
 
-# Their installation also writes what a run needs, such as the script that starts them.
-_ALWAYS_INSTALLED = {"deerflow", "fx", "fx-dev", "goose", "langgraph", "openhands-sdk", "strands"}
 _PATIENCE = 60
-_SHOWN_OUTPUT = 600
 _SHORTEST_KEY = 16  # a password such as "postgres" may be a word of the task
 _answering: set[str] = set()
 """The public URLs that this process has reached the gateway by."""
@@ -67,25 +64,18 @@ class Supervised(BaseAgent):
             async with self._routed(environment):
                 pass
 
-    async def install(self, environment: BaseEnvironment) -> None:
-        if await self._is_in_the_image(environment):
-            return
-        try:
-            await super().install(environment)  # type: ignore[misc]
-        except RuntimeError as error:
-            cause = " ".join(str(error).rpartition("\nstdout: ")[2].split())[-_SHOWN_OUTPUT:]
-            raise RuntimeError(
-                f"{self.name()} could not be installed: {cause}\nPut it in the task's image, or give the sandbox a "
-                "network (for the local one, harbor_trial_config.environment.kwargs.episode_network=true)."
-            ) from error
-
     @override
     async def run(self, instruction: str, environment: BaseEnvironment, context: AgentContext) -> None:
         supervisor, endpoint = self.supervisor, self.supervisor.endpoint
         seconds = getattr(self, "most_seconds", inf)
+        will_play = not endpoint.closed.is_set()
         await supervisor.run(self._play(instruction, environment, context), environment, seconds)
         if supervisor.steps_run >= len(supervisor.time_limits):
             endpoint.closed.set()  # a public address would go on answering what the agent left running
+        # However it ended: cut off from its model, an agent may crash, give up quietly or retry until its time is up.
+        if will_play and self.public_url in _answering and not await self._try_public_url():
+            supervisor.failure = "generator.gateway.public_url has stopped answering"
+            raise GatewayUnreachableError(supervisor.failure)
 
     @override
     def populate_context_post_run(self, context: AgentContext) -> None:
@@ -104,10 +94,8 @@ class Supervised(BaseAgent):
             async with self._routed(environment):
                 with self._confined(environment):
                     await super().run(instruction, environment, context)  # type: ignore[safe-super]
-        except Exception as error:
-            await _has_replied(endpoint, turns)
-            if self.public_url in _answering and not await self._try_public_url():
-                raise GatewayUnreachableError("generator.gateway.public_url has stopped answering") from error
+        except Exception:
+            await _has_replied(endpoint, turns)  # raises if the gateway is what broke
             raise
         if not await _has_replied(endpoint, turns):
             raise RuntimeError(f"{self.name()} ended without calling the model")
@@ -160,23 +148,14 @@ class Supervised(BaseAgent):
         finally:
             del vars(environment)["exec"]
 
-    async def _is_in_the_image(self, environment: BaseEnvironment) -> bool:
-        assert isinstance(self, BaseInstalledAgent)
-        if self.name() in _ALWAYS_INSTALLED or not (command := self.get_version_command()):
-            return False
-        result = await environment.exec(f"set -o pipefail; {command}", timeout_sec=_PATIENCE)
-        if result.return_code:
-            return False
-        wanted = self.version()
-        return wanted in (None, "latest") or wanted in re.findall(r"\d[\w.+-]*", result.stdout or "")
-
 
 @cache
 def supervised(agent: type[BaseAgent], has_route: bool, public_url: str | None) -> type[Supervised]:
     """Harbor makes an agent from an import path, so the class gets a name in this module."""
     name = f"Supervised{agent.__name__}{supervised.cache_info().currsize}"
     values = {"has_route": has_route, "public_url": None if has_route else public_url, "__module__": __name__}
-    globals()[name] = made = type(name, (Supervised, agent), values)
+    installation = (InstalledIfMissing,) if issubclass(agent, BaseInstalledAgent) else ()
+    globals()[name] = made = type(name, (Supervised, *installation, agent), values)
     return made
 
 

@@ -51,11 +51,19 @@ class OnTheHost(BaseAgent):
         return "1"
 
     async def setup(self, environment):
-        pass
+        await self.install(environment)
+
+    async def install(self, environment):
+        await environment.exec("touch /installed")
 
     async def run(self, instruction, environment, context):
         answer = await ask(SimpleNamespace(base_url=self.extra_env["OPENAI_BASE_URL"]), instruction)
-        await environment.exec(answer.json()["choices"][0]["message"]["content"])
+        await environment.exec("[ -e /installed ] && " + answer.json()["choices"][0]["message"]["content"])
+
+
+class TakesNoArguments(Mine):
+    def __init__(self):
+        pass
 
 
 @pytest.fixture(autouse=True)
@@ -115,6 +123,10 @@ def own_agents(monkeypatch):
         ("name=oracle", "oracle cannot be trained"),
         ("import_path=no.such:Agent", "agent.import_path: cannot load no.such:Agent"),
         ("import_path=pathlib:Path", "pathlib:Path is not an agent"),
+        ("name=terminus-1", "Harbor cannot load terminus-1"),
+        ("import_path=Mine", "Mine names no class"),
+        ("import_path=own_agents:BaseInstalledAgent", "Define install, name, run"),
+        ("import_path=own_agents:TakesNoArguments", "cannot start: TakesNoArguments.__init__"),
         ("name=command", "agent.kwargs.command"),
         ("name=codex kwargs.colour=red", "Unknown option 'colour'"),
         ("name=codex model_api_format=anthropic_messages", "Choose openai_responses"),

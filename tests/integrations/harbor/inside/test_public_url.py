@@ -77,13 +77,14 @@ async def test_it_calls_the_public_url_within_its_turns_and_no_file_keeps_the_se
 
 
 @on_daytona
-async def test_a_tunnel_that_breaks_fails_the_episode_and_is_no_zero(play, command, cloud, tunnel):
+@pytest.mark.parametrize("ending", ["", "; true"], ids=["it crashes", "it gives up quietly"])
+async def test_a_tunnel_that_breaks_fails_the_episode_and_is_no_zero(play, command, cloud, tunnel, ending):
     def script(*_):
         tunnel.is_down = True
         return "true"
 
     overrides = [*cloud.overrides, *tunnel.overrides, "generator.retries.max_attempts=1"]
-    episode, _ = await play(command(), script, *overrides, on_gateway=tunnel.gateways.append)
+    episode, _ = await play(command(command().line + ending), script, *overrides, on_gateway=tunnel.gateways.append)
     assert (episode.outcome, "public_url has stopped answering" in episode.verdict.error) == (Outcome.FAILED, True)
 
 
