@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.extras import how_to_install
 from skyrl_agent.integrations.harbor.sandboxes.inventory import Inventory
 
 PROVIDERS = ("docker", "daytona", "modal")
@@ -17,8 +18,7 @@ _EXTRAS = {"docker": "harbor", "daytona": "harbor", "modal": "modal"}
 
 def require_sdk(kind: str) -> None:
     if not find_spec(kind):
-        command = f"pip install '.[{_EXTRAS[kind]}]'"
-        raise UserError(f"{kind.title()}'s SDK is missing. Install it with `{command}` in skyrl-agent's checkout.")
+        raise UserError(f"{kind.title()}'s SDK is missing. {how_to_install(_EXTRAS[kind])}.")
 
 
 def open_inventory(kind: str, kwargs: Mapping[str, Any]) -> Inventory:

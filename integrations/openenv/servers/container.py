@@ -17,11 +17,11 @@ from skyrl_agent.integrations.harbor.sandboxes.docker.belongings import SANDBOX_
 from skyrl_agent.integrations.harbor.sandboxes.docker.engine import call, require_command
 from skyrl_agent.integrations.harbor.sandboxes.docker.images import pulled
 from skyrl_agent.integrations.harbor.sandboxes.docker.inventory import DockerInventory
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import outlast_cancellation
 from skyrl_agent.integrations.harbor.sandboxes.owner import Owner
 from skyrl_agent.integrations.harbor.sandboxes.reaping import swept
 from skyrl_agent.integrations.openenv.addresses import KEY
 from skyrl_agent.integrations.openenv.servers import Ending, Link, client_over, relay
+from skyrl_agent.threads import outlast_cancellation
 
 _PYTHON = 'exec "$(command -v python3 || command -v python || echo python3)" -I -c "$@"'
 _MAX_PROCESSES = 1024

@@ -20,12 +20,12 @@ from skyrl_agent.integrations.harbor.sandboxes.local.cgroups import PREFIX, Home
 from skyrl_agent.integrations.harbor.sandboxes.local.limits import MB
 from skyrl_agent.integrations.harbor.sandboxes.local.machine import usable_cgroups
 from skyrl_agent.integrations.harbor.sandboxes.local.programs import SYSTEM_PATH, program
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import in_thread
 from skyrl_agent.integrations.harbor.sandboxes.options import LocalOptions
 from skyrl_agent.integrations.openenv.addresses import KEY, Folder, Installed
 from skyrl_agent.integrations.openenv.packages import OPENENV, install, packages_of
 from skyrl_agent.integrations.openenv.servers import Ending, Link, client_over
 from skyrl_agent.integrations.side_environments import SideProcess
+from skyrl_agent.threads import in_thread
 
 _FORKS = Path(__file__).resolve().with_name("forks.py")
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")

@@ -13,12 +13,15 @@ from harbor.environments.base import BaseEnvironment, ExecResult
 from skyrl_agent.integrations.harbor.sandboxes.cloud.link import Ending, Link
 from skyrl_agent.integrations.harbor.sandboxes.cloud.patience import PATIENCE, Backoff
 from skyrl_agent.integrations.harbor.sandboxes.cloud.provider import Kind, Provider
+from skyrl_agent.integrations.harbor.sandboxes.conventions import (
+    CANNOT_RUN,
+    TIMED_OUT,  # noqa: F401  (released under this module)
+)
 from skyrl_agent.integrations.harbor.sandboxes.lease import current_lease
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import outlast_cancellation
+from skyrl_agent.threads import outlast_cancellation
 
 logger = logging.getLogger(__name__)
 
-TIMED_OUT, CANNOT_RUN = 124, 126
 _EXPIRY_MARGIN = 300  # for transfers and waits, which no limit of the trial's covers
 
 
@@ -85,6 +88,19 @@ class CloudSandbox[Handle](BaseEnvironment):
         """A sandbox that is not deleted still expires."""
         self._is_stopped = True
         await self._end(delete)
+
+    # For these, Harbor's Daytona provider raises if the path does not exist, and its Modal provider lists the whole
+    # folder. Their base class asks the shell.
+    @override
+    async def is_dir(self, path: str, user: str | int | None = None) -> bool:
+        return await BaseEnvironment.is_dir(self, path, user)
+
+    @override
+    async def is_file(self, path: str, user: str | int | None = None) -> bool:
+        return await BaseEnvironment.is_file(self, path, user)
+
+    async def _request(self, request: Callable[[Handle], Awaitable[object]]) -> None:
+        await self._link.call(lambda: request(self._running()))
 
     def _lifetime(self, *, includes_build: bool) -> float:
         return self._lease.seconds + _EXPIRY_MARGIN + (self.task_env_config.build_timeout_sec if includes_build else 0)

@@ -13,7 +13,7 @@ from harbor.environments.base import ExecResult
 
 from skyrl_agent.integrations.harbor.sandboxes.cloud.link import Link
 from skyrl_agent.integrations.harbor.sandboxes.cloud.patience import Backoff
-from skyrl_agent.integrations.harbor.sandboxes.cloud.sandbox import TIMED_OUT
+from skyrl_agent.integrations.harbor.sandboxes.conventions import TIMED_OUT
 from skyrl_agent.integrations.harbor.sandboxes.daytona.connection import REQUEST_SECONDS
 
 _KILL_SECONDS = 2  # between asking a command that is out of time to end, and killing it

@@ -5,7 +5,6 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,7 +22,7 @@ from daytona import (
     Image,
     Resources,
 )
-from harbor.environments.base import BaseEnvironment, ExecResult
+from harbor.environments.base import ExecResult
 from harbor.environments.daytona import DaytonaClientManager, DaytonaEnvironment
 from harbor.environments.definition import should_use_prebuilt_docker_image
 from harbor.models.task.config import NetworkPolicy
@@ -229,15 +228,3 @@ class DaytonaSandbox(CloudSandbox[AsyncSandbox], DaytonaEnvironment):
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:  # type: ignore[override]
         settings = self._network_kwargs(network_policy, clear_public_allowlist=True)
         await self._request(lambda sandbox: sandbox.update_network_settings(**settings))
-
-    # Harbor's Daytona provider raises for a path that does not exist; its base class asks the shell.
-    @override
-    async def is_dir(self, path: str, user: str | int | None = None) -> bool:
-        return await BaseEnvironment.is_dir(self, path, user)
-
-    @override
-    async def is_file(self, path: str, user: str | int | None = None) -> bool:
-        return await BaseEnvironment.is_file(self, path, user)
-
-    async def _request(self, request: Callable[[AsyncSandbox], Awaitable[object]]) -> None:
-        await self._link.call(lambda: request(self._running()))

@@ -14,15 +14,14 @@ from docker import APIClient
 from docker.errors import APIError
 from harbor.environments.base import ExecResult
 
+from skyrl_agent.integrations.harbor.sandboxes.conventions import CANNOT_RUN, OUTPUT_LIMIT, TIMED_OUT
 from skyrl_agent.integrations.harbor.sandboxes.docker.belongings import temporary_container
 from skyrl_agent.integrations.harbor.sandboxes.docker.blueprints import Json
 from skyrl_agent.integrations.harbor.sandboxes.docker.engine import EngineUnreachableError, begin, call, stream
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import outlast_cancellation
+from skyrl_agent.threads import outlast_cancellation
 
 logger = logging.getLogger(__name__)
 
-OUTPUT_LIMIT = 4 << 20  # bytes kept of each stream: the first half and the last
-TIMED_OUT, CANNOT_RUN = 124, 126
 _MAX_ARGUMENT = 128 << 10
 _PATIENCE = 10  # seconds for each step of killing a command
 _FRAME = struct.Struct(">BxxxL")

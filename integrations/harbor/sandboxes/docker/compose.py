@@ -17,7 +17,7 @@ from skyrl_agent.integrations.harbor.sandboxes.docker.belongings import SANDBOX_
 from skyrl_agent.integrations.harbor.sandboxes.docker.blueprints import Json, keeper
 from skyrl_agent.integrations.harbor.sandboxes.docker.engine import call, run_command
 from skyrl_agent.integrations.harbor.sandboxes.inspection import LIVE_FOLDERS
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import in_thread, outlast_cancellation
+from skyrl_agent.threads import in_thread, outlast_cancellation
 
 _TIMER = "skyrl-agent-timer"
 _SERVICE_LABEL = "com.docker.compose.service"

@@ -18,7 +18,7 @@ from docker import APIClient
 from docker.errors import DockerException, create_api_error_from_http_exception
 
 from skyrl_agent.errors import RunError, UserError
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import outlast_cancellation
+from skyrl_agent.threads import outlast_cancellation
 
 _TIMEOUT = 300  # an engine that is asked for hundreds of containers at once answers slowly
 _SHOWN_OUTPUT = 2000

@@ -20,6 +20,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt,
 
 from skyrl_agent.descriptors import allow_many_open_files
 from skyrl_agent.errors import RunError
+from skyrl_agent.integrations.harbor.sandboxes.conventions import LOG_FOLDERS
 from skyrl_agent.integrations.harbor.sandboxes.docker import blueprints, files, handover, images
 from skyrl_agent.integrations.harbor.sandboxes.docker.access import ContainerAccess
 from skyrl_agent.integrations.harbor.sandboxes.docker.belongings import Belongings, remove_sandbox
@@ -32,8 +33,6 @@ from skyrl_agent.integrations.harbor.sandboxes.inspection import Handover
 from skyrl_agent.integrations.harbor.sandboxes.lease import current_lease
 from skyrl_agent.integrations.harbor.sandboxes.options import OPTIONS_KEY
 from skyrl_agent.schema import validate
-
-_LOG_FOLDERS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
 
 
 class DockerSandbox(ContainerAccess):
@@ -94,7 +93,7 @@ class DockerSandbox(ContainerAccess):
             image = await self._image(force_build)
             await call(partial(self._start_alone, belongings=await self._begin(), image=image))
         mounted = {mount["target"] for mount in self._host_mounts}
-        folders = dict.fromkeys(sorted({*_LOG_FOLDERS, *self._mount_targets(writable_only=True)} - mounted), 0o777)
+        folders = dict.fromkeys(sorted({*LOG_FOLDERS, *self._mount_targets(writable_only=True)} - mounted), 0o777)
 
         def furnish(api: APIClient, container: str) -> None:
             self._original = api.inspect_container(container)

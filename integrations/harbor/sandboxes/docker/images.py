@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from skyrl_agent.integrations.harbor.sandboxes.contents import content_key
 from skyrl_agent.integrations.harbor.sandboxes.docker.blueprints import Json
 from skyrl_agent.integrations.harbor.sandboxes.docker.engine import call, run_command
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import in_thread
 from skyrl_agent.integrations.harbor.sandboxes.options import LocalOptions
+from skyrl_agent.threads import in_thread
 
 REPOSITORY = "skyrl-agent-task"
 """Every image that we build is a tag of this."""

@@ -17,9 +17,9 @@ from skyrl_agent.integrations.harbor.sandboxes.local.files import Root
 from skyrl_agent.integrations.harbor.sandboxes.local.host import host_image
 from skyrl_agent.integrations.harbor.sandboxes.local.mounts import Image, Layering
 from skyrl_agent.integrations.harbor.sandboxes.local.programs import SYSTEM_PATH, USE_DOCKER
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import in_thread
 from skyrl_agent.integrations.harbor.sandboxes.options import OPTIONS_KEY
 from skyrl_agent.locations import expanded
+from skyrl_agent.threads import in_thread
 
 _KERNEL_FOLDERS = ("dev", "proc", "sys")
 _TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")

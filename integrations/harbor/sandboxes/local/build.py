@@ -13,9 +13,9 @@ from skyrl_agent.integrations.harbor.sandboxes.local.dockerfile import Dockerfil
 from skyrl_agent.integrations.harbor.sandboxes.local.jail import Jail
 from skyrl_agent.integrations.harbor.sandboxes.local.mounts import Image, Layering
 from skyrl_agent.integrations.harbor.sandboxes.local.namespaces import Plan
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import in_thread
 from skyrl_agent.integrations.harbor.sandboxes.local.words import assignments, expand, split
 from skyrl_agent.integrations.harbor.sandboxes.options import OPTIONS_KEY
+from skyrl_agent.threads import in_thread
 
 
 async def built_image(

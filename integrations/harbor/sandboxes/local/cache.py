@@ -13,8 +13,8 @@ from pathlib import Path
 from skyrl_agent.errors import UserError
 from skyrl_agent.integrations.harbor.sandboxes.local.cgroups import claim_group, remove_group
 from skyrl_agent.integrations.harbor.sandboxes.local.programs import as_namespace_root, program
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import in_thread
 from skyrl_agent.integrations.harbor.sandboxes.options import OPTIONS_KEY
+from skyrl_agent.threads import in_thread
 
 _FORMAT = 1  # raise it when the contents of an image folder change
 

@@ -10,11 +10,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from skyrl_agent.integrations.harbor.sandboxes.conventions import (
+    CANNOT_RUN,  # noqa: F401  (released under this module)
+    OUTPUT_LIMIT,
+    TIMED_OUT,
+)
 from skyrl_agent.integrations.harbor.sandboxes.local.processes import Handle, kill_command, resume_tmux
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import in_thread
+from skyrl_agent.threads import in_thread
 
-OUTPUT_LIMIT = 4 << 20  # bytes kept of each stream: the first half and the last
-TIMED_OUT, CANNOT_RUN = 124, 126
 _FLOOD = 64 << 20  # bytes of a stream, after which it is read slowly
 _PIPE_SIZE = 1 << 20  # the most that a process without privileges can make a pipe hold
 

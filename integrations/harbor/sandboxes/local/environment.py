@@ -19,6 +19,7 @@ from harbor.models.trial.config import ResourceMode
 from pydantic import ValidationError
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.integrations.harbor.sandboxes.conventions import LOG_FOLDERS
 from skyrl_agent.integrations.harbor.sandboxes.inspection import Handover
 from skyrl_agent.integrations.harbor.sandboxes.local.bases import base_image
 from skyrl_agent.integrations.harbor.sandboxes.local.build import built_image
@@ -37,10 +38,8 @@ from skyrl_agent.integrations.harbor.sandboxes.local.machine import (
 from skyrl_agent.integrations.harbor.sandboxes.local.namespaces import Plan, StartError
 from skyrl_agent.integrations.harbor.sandboxes.local.network import open_listener
 from skyrl_agent.integrations.harbor.sandboxes.local.programs import USE_DOCKER
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import in_thread
 from skyrl_agent.integrations.harbor.sandboxes.options import OPTIONS_KEY, LocalOptions
-
-_LOG_FOLDERS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
+from skyrl_agent.threads import in_thread
 
 
 class LocalSandbox(BaseEnvironment):
@@ -155,7 +154,7 @@ class LocalSandbox(BaseEnvironment):
             root.write("/etc/hostname", io.BytesIO(f"{hostname}\n".encode()))
             root.write("/etc/hosts", io.BytesIO(f"127.0.0.1 localhost {hostname}\n::1 localhost\n".encode()))
             root.make_dir(self._workdir)
-            for folder in {*_LOG_FOLDERS, *self._mount_targets(writable_only=True)}:
+            for folder in {*LOG_FOLDERS, *self._mount_targets(writable_only=True)}:
                 root.make_dir(folder, 0o777)
             return root.is_real_dir("tests")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from skyrl_agent.integrations.harbor.sandboxes.local.cache import Cache, digest
 from skyrl_agent.integrations.harbor.sandboxes.local.files import Root
 from skyrl_agent.integrations.harbor.sandboxes.local.mounts import SITE_FOLDERS, Image, Layering
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import in_thread
+from skyrl_agent.threads import in_thread
 
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
 # What programs need of /etc. A list of what to take cannot miss a secret, as a list of what to hide would.

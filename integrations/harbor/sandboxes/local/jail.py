@@ -9,12 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from skyrl_agent.integrations.harbor.sandboxes.local.commands import CANNOT_RUN, Commands, Finished
+from skyrl_agent.integrations.harbor.sandboxes.conventions import CANNOT_RUN
+from skyrl_agent.integrations.harbor.sandboxes.local.commands import Commands, Finished
 from skyrl_agent.integrations.harbor.sandboxes.local.files import Root
 from skyrl_agent.integrations.harbor.sandboxes.local.namespaces import Namespaces, Plan
 from skyrl_agent.integrations.harbor.sandboxes.local.processes import members
-from skyrl_agent.integrations.harbor.sandboxes.local.threads import in_thread, outlast_cancellation, start_in_thread
 from skyrl_agent.integrations.harbor.sandboxes.status import SandboxLostError
+from skyrl_agent.threads import in_thread, outlast_cancellation, start_in_thread
 
 _SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 

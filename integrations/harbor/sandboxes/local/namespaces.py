@@ -23,9 +23,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from skyrl_agent.integrations.harbor.sandboxes.conventions import CANNOT_RUN
 from skyrl_agent.integrations.harbor.sandboxes.local.cache import Cache, Scratch
 from skyrl_agent.integrations.harbor.sandboxes.local.changes import Areas
-from skyrl_agent.integrations.harbor.sandboxes.local.commands import CANNOT_RUN
 from skyrl_agent.integrations.harbor.sandboxes.local.crew import Crew
 from skyrl_agent.integrations.harbor.sandboxes.local.disks import on_own_disk
 from skyrl_agent.integrations.harbor.sandboxes.local.files import Root

@@ -12,7 +12,7 @@ from modal.container_process import ContainerProcess
 from modal.exception import ResourceExhaustedError
 
 from skyrl_agent.integrations.harbor.sandboxes.cloud.link import Link
-from skyrl_agent.integrations.harbor.sandboxes.cloud.sandbox import TIMED_OUT
+from skyrl_agent.integrations.harbor.sandboxes.conventions import TIMED_OUT
 from skyrl_agent.integrations.harbor.sandboxes.status import SandboxLostError
 
 _MAX_ARGUMENTS = 2**16  # Modal's

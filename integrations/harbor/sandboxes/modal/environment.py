@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, override
 from weakref import WeakKeyDictionary
 
 import modal
-from harbor.environments.base import BaseEnvironment, ExecResult
+from harbor.environments.base import ExecResult
 from harbor.environments.definition import should_use_prebuilt_docker_image
 from harbor.environments.modal import ModalEnvironment
 from harbor.models.task.config import NetworkPolicy
@@ -141,15 +140,3 @@ class ModalSandbox(CloudSandbox[modal.Sandbox], ModalEnvironment):
     @override
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
         await self._link.call(partial(super()._apply_network_policy, network_policy))
-
-    # Harbor's Modal provider lists the whole folder for these; its base class asks the shell.
-    @override
-    async def is_dir(self, path: str, user: str | int | None = None) -> bool:
-        return await BaseEnvironment.is_dir(self, path, user)
-
-    @override
-    async def is_file(self, path: str, user: str | int | None = None) -> bool:
-        return await BaseEnvironment.is_file(self, path, user)
-
-    async def _request(self, request: Callable[[modal.Sandbox], Awaitable[object]]) -> None:
-        await self._link.call(lambda: request(self._running()))
