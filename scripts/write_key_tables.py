@@ -39,7 +39,7 @@ def default_of(name: str, field: FieldInfo, defaults: BaseModel | None) -> str:
     if field.is_required():
         return "required"
     value = getattr(defaults, name) if defaults else field.get_default(call_default_factory=True)
-    return "" if value in (None, [], (), {}) else f"`{value if isinstance(value, str) else json.dumps(value)}`"
+    return "" if value in (None, "", [], (), {}) else f"`{value if isinstance(value, str) else json.dumps(value)}`"
 
 
 def meaning_of(field: FieldInfo) -> str:

@@ -16,6 +16,7 @@ from skyrl_agent.cluster.local import LocalMachine, visible_gpus
 from skyrl_agent.config import Config
 from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
+from skyrl_agent.extras import how_to_install
 from skyrl_agent.locations import expanded
 from skyrl_agent.placement import needs_ray, servers_to_start
 from skyrl_agent.rollout.environment import Environment
@@ -191,7 +192,7 @@ def nearest_existing(path: Path) -> Path:
 
 
 def _missing(key: str, what: str, extra: str) -> str:
-    return f"{key}: this needs {what}. Install it with `pip install '.[{extra}]'` in skyrl-agent's checkout."
+    return f"{key}: this needs {what}. {how_to_install(extra)}."
 
 
 def _listed(problems: list[str]) -> str:

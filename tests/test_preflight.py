@@ -69,8 +69,8 @@ async def test_missing_packages_give_their_install_commands_and_too_few_gpus_the
         "quickstart", ["trainer.policy.model.lora.rank=8", "trainer.placement.policy_num_gpus_per_node=2"]
     )
     lora, ray, gpus = await preflight.placement_problems(config, trains=True)
-    assert "pip install '.[lora]'" in lora
-    assert "pip install '.[ray]'" in ray
+    assert "pip install -e '.[lora]'" in lora
+    assert "pip install -e '.[ray]'" in ray
     assert "needs 2 free GPUs" in gpus
     assert await preflight.placement_problems(config, trains=False) == []
 

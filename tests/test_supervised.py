@@ -96,7 +96,7 @@ async def test_it_is_evaluated_before_and_after_and_training_starts_from_its_exp
 async def test_its_export_can_be_a_critic_and_a_teacher_and_changes_on_resuming_are_told(
     configure, tiny_model_dir, caplog
 ):
-    warmed = (await sft(configure("trainer.epochs=1"))).run_dir
+    warmed = (await sft(configure("trainer.epochs=1", "trainer.export_path=elsewhere"))).run_dir
     ppo = [
         "data.train_data=train:2",
         "trainer.algorithm.advantage_estimator=gae",

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from skyrl_agent.episode import Episode, Phase
 from skyrl_agent.errors import UserError
 from skyrl_agent.locations import expanded
-from skyrl_agent.runs.checkpoints import saved_steps, step_folder
 from skyrl_agent.runs.episodes import read_episodes
-from skyrl_agent.runs.folder import read_metrics
+from skyrl_agent.runs.folder import last_export, read_config, read_metrics
 from skyrl_agent.runs.manifest import read_manifest
 from skyrl_agent.runs.metrics import Metrics
 from skyrl_agent.runs.scores import find_score
@@ -35,10 +32,7 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         """As it was stored, so it does not depend on the keys that this release has."""
-        try:
-            return dict(yaml.safe_load((self.path / "config.yaml").read_bytes()))
-        except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
-            raise UserError(f"{self.path / 'config.yaml'}: cannot be read ({error}). Restore it.") from None
+        return read_config(self.path)
 
     @property
     def metrics(self) -> list[Metrics]:
@@ -47,9 +41,7 @@ class Run:
     @property
     def model(self) -> Path | None:
         """The last export."""
-        given = self.config["trainer"].get("export_path")
-        folder = Path(given) if given else self.path / "exports"
-        return step_folder(folder, steps[-1]) if (steps := saved_steps(folder)) else None
+        return last_export(self.path)
 
     def episodes(self, step: int | None = None, phase: Phase | None = None) -> Iterator[StoredEpisode]:
         """In the order of the run, and with one step's in memory at a time."""

@@ -33,9 +33,7 @@ def run_training(config: Config, arguments: list[str]) -> None:
 
 def run_imitation(config: Config) -> None:
     result, lines = _train(launch.sft, config)
-    model = shlex.quote(
-        f"trainer.policy.model.path={result.run_dir if not config.trainer.export_path else result.model}"
-    )
+    model = shlex.quote(f"trainer.policy.model.path={result.run_dir}")
     if not config.trainer.policy.model.lora.exports_adapter:
         lines += ["", "Next, reinforcement learning from it:", f"    {shlex.quote(_program())} train RECIPE {model}"]
     print(printable("\n".join(lines)))

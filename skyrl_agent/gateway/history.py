@@ -27,11 +27,11 @@ class _Node:
 class Conversation:
     messages: list[Message]
     """Normalized."""
-    transcript: list[Message]
-    """The same, with what the harness dropped from each reply."""
     _as_sent: list[Message]
     _nodes: list[_Node]
     """One for the tools, then one for each message."""
+    transcript: list[Message] = field(default_factory=list)
+    """The messages, with what the harness dropped from each reply."""
 
     def last_reply(self) -> tuple[int, int]:
         """The segment of the last sampled reply that it passes through, and the count of messages up to its end."""
@@ -52,7 +52,7 @@ class Conversation:
 class History:
     def __init__(self) -> None:
         self._root = _Node()
-        self._latest = Conversation([], [], [], [self._root])
+        self._latest = Conversation([], [], [self._root])
 
     def read(self, messages: Sequence[Message], tools: Tools) -> Conversation:
         latest, start = self._latest, self._root.after(json.dumps(tools, sort_keys=True))
@@ -63,5 +63,5 @@ class History:
             nodes.append(nodes[-1].after(identity(message)))
         as_sent = latest._as_sent[:known] + [dict(message) for message in messages[known:]]
         whole = [message | node.unsent for message, node in zip(new, nodes[known + 1 :], strict=True)]
-        self._latest = Conversation(latest.messages[:known] + new, latest.transcript[:known] + whole, as_sent, nodes)
+        self._latest = Conversation(latest.messages[:known] + new, as_sent, nodes, latest.transcript[:known] + whole)
         return self._latest

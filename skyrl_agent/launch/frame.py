@@ -16,7 +16,7 @@ from skyrl_agent.gateway.export_template import trained_with
 from skyrl_agent.locations import expanded
 from skyrl_agent.redaction import RedactingFormatter
 from skyrl_agent.rollout.environment import Environment, HasLifecycle
-from skyrl_agent.runs.checkpoints import saved_steps, step_folder
+from skyrl_agent.runs.folder import last_export
 from skyrl_agent.runs.metrics import Metrics
 from skyrl_agent.schema import flattened
 from skyrl_agent.scores.score import Settings
@@ -40,12 +40,12 @@ def from_last_export(config: Config) -> Config:
     for role in ("policy", "critic", "teacher"):
         run_dir = expanded(getattr(config.trainer, role).model.path or os.devnull)
         if os.path.isfile(run_dir / "run.json"):  # noqa: PTH113  (a hub name may be no path at all)
-            if not (steps := saved_steps(run_dir / "exports")):
+            if (export := last_export(run_dir)) is None:
                 raise UserError(
                     f"trainer.{role}.model.path: the run in {run_dir} has no export in it. "
                     "Finish it, or give an export's folder."
                 )
-            config = config.with_model(str(step_folder(run_dir / "exports", steps[-1])), role)
+            config = config.with_model(str(export), role)
     return config
 
 

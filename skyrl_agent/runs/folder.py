@@ -9,7 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 
 from skyrl_agent.episode import Group, Phase
@@ -48,6 +50,18 @@ def read_metrics(run_dir: Path) -> list[Metrics]:
         return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()] if path.exists() else []
     except ValueError as error:
         raise UserError(f"{path}: a line is not JSON ({error}). Mend or remove that line.") from error
+
+
+def read_config(run_dir: Path) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load((run_dir / "config.yaml").read_bytes()))
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{run_dir / 'config.yaml'}: cannot be read ({error}). Restore it.") from None
+
+
+def last_export(run_dir: Path) -> Path | None:
+    folder = Path(read_config(run_dir).get("trainer", {}).get("export_path") or run_dir / "exports")
+    return step_folder(folder, steps[-1]) if (steps := saved_steps(folder)) else None
 
 
 class RunFolder:

@@ -32,7 +32,7 @@ def test_a_transport_that_cannot_work_is_refused(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"weight_sync_backend: ipc needs.*colocate_all=true"):
         chosen("ipc")
-    with pytest.raises(UserError, match=r"weight_sync_backend: nccl needs vLLM.*skyrl-agent\[vllm\]"):
+    with pytest.raises(UserError, match=r"weight_sync_backend: nccl needs vLLM.*\[vllm\]"):
         chosen("nccl", python="other")
 
 

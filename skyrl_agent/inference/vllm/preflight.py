@@ -6,6 +6,7 @@ import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+from skyrl_agent.extras import how_to_install
 from skyrl_agent.inference.config import EngineConfig
 from skyrl_agent.inference.vllm.remote import access_problem
 from skyrl_agent.inference.vllm.serve import KEY_VARIABLE
@@ -13,7 +14,7 @@ from skyrl_agent.inference.vllm.server import create_session
 from skyrl_agent.locations import expanded
 
 _ENGINE = "generator.inference_engine."
-INSTALL = "Install the extra skyrl-agent[vllm] with `pip install '.[vllm]'` in the checkout"
+INSTALL = how_to_install("vllm")
 
 _FIND_VLLM = "import importlib.util as u; print('found' if u.find_spec('vllm') else 'missing')"
 _SECONDS = 60

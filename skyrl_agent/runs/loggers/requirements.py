@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from skyrl_agent.extras import how_to_install, install_command
+
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
@@ -16,7 +18,7 @@ def logger_problems(names: Sequence[str]) -> list[str]:
     problems = []
     for name in names:
         if not _is_installed(name):
-            problems.append(f"this needs {name}. Install it with `pip install '.[{name}]'` in skyrl-agent's checkout.")
+            problems.append(f"this needs {name}. {how_to_install(name)}.")
         elif name != "tensorboard" and (problem := _wandb_problem() if name == "wandb" else _mlflow_problem()):
             problems.append(problem)
     return [f"trainer.logger: {problem}" for problem in problems]
@@ -54,7 +56,7 @@ def _mlflow_problem() -> str | None:
     if scheme in _DATABASES and not (_is_installed("sqlalchemy") and _is_installed("alembic")):
         return (
             "mlflow needs more packages for the database in MLFLOW_TRACKING_URI. "
-            "Run `pip install sqlalchemy alembic`, or give a server's address."
+            f"Run `{install_command('sqlalchemy alembic')}`, or give a server's address."
         )
     if scheme == "databricks":
         profiles = Path(os.environ.get("DATABRICKS_CONFIG_FILE") or "~/.databrickscfg").expanduser()

@@ -40,7 +40,7 @@ def test_an_interpreter_with_vllm_has_no_problems():
 def test_a_missing_vllm_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     (problem,) = problems(config())
-    assert "skyrl-agent[vllm]" in problem
+    assert "install -e '.[vllm]'" in problem
 
 
 def test_a_bad_interpreter_is_named(tmp_path):

@@ -37,7 +37,7 @@ def test_a_missing_package_is_told_its_extra_though_a_folder_has_its_name(tmp_pa
         patch.delitem(sys.modules, "wandb", raising=False)
         patch.setattr(sys, "path", [str(tmp_path)])
         (problem,) = logger_problems(["wandb"])
-    assert "pip install '.[wandb]'" in problem
+    assert "pip install -e '.[wandb]'" in problem
 
 
 def test_wandb_needs_a_key_for_its_own_server_unless_it_is_offline(tmp_path, monkeypatch):

@@ -181,7 +181,7 @@ async def test_the_inventory_sits_out_a_rate_limit_and_names_other_trouble(cloud
 def test_a_missing_sdk_gives_the_install_command(cloud, new, monkeypatch):
     package = Path(inspect.getfile(type(new()))).with_name("__init__.py")
     monkeypatch.setitem(sys.modules, cloud.kind, None)
-    with pytest.raises(UserError, match=rf"pip install '\.\[{'harbor' if cloud.kind == 'daytona' else 'modal'}\]'"):
+    with pytest.raises(UserError, match=rf"install -e '\.\[{'harbor' if cloud.kind == 'daytona' else 'modal'}\]'"):
         runpy.run_path(str(package))
 
 
