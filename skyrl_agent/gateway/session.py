@@ -14,7 +14,7 @@ from skyrl_agent.episode import Limit, Message, Usage
 from skyrl_agent.gateway.activity import Activity
 from skyrl_agent.gateway.endpoint import AgentClock
 from skyrl_agent.gateway.history import Conversation, History
-from skyrl_agent.gateway.messages import normalized, without_reasoning
+from skyrl_agent.gateway.messages import encodable, normalized, without_reasoning
 from skyrl_agent.gateway.sent import Sent
 from skyrl_agent.gateway.template import ChatTemplate, Tools
 from skyrl_agent.inference.config import SamplingConfig
@@ -253,7 +253,7 @@ class Session(BaseSession):
             max_tokens=min(sampling.max_generate_length, room),
             seed=self._seeds.getrandbits(63),
             stop_ids=self._template.stop_ids,
-            stop_texts=tuple(stop),
+            stop_texts=tuple(map(encodable, stop)),
             episode_id=self._episode_id,
         )
         return await self._awaited(self._engine.generate(request))

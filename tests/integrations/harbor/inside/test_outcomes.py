@@ -75,3 +75,9 @@ async def test_each_step_of_a_task_has_the_route(play, command, tmp_path):
     steps = "[[steps]]\nname = 'one'\n[[steps]]\nname = 'two'"
     episode, engine = await play(command(), ["true", "done", SOLVE, "done"], "generator.max_turns=2", toml=steps)
     assert (episode.outcome, episode.reward, len(engine.requests)) == (Outcome.COMPLETED, 0.5, 4)
+
+
+async def test_a_stop_text_that_is_not_utf8_never_reaches_the_engine(play, command):
+    body = r"""{"messages": [{"role": "user", "content": "Hi."}], "stop": "\ud800"}"""
+    episode, engine = await play(command(f"curl -fs -d '{body}' $OPENAI_BASE_URL/chat/completions"), ["done"])
+    assert (episode.reward, engine.requests[0].stop_texts) == (0, ("\ufffd",))
