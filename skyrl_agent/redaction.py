@@ -6,9 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, override
 
-_SECRET_NAME = re.compile(
-    r"(key|api_?keys|secret|password|token|token_id|credentials?|authorization)$", re.IGNORECASE
-)
+_SECRET_NAME = re.compile(r"(key|api_?keys|secret|password|token|token_id|credentials?|authorization)$", re.IGNORECASE)
 REDACTED = "REDACTED"
 _SHORTEST = 8  # a shorter value is a switch, and would match ordinary text
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from skyrl_agent.locations import expanded
 from skyrl_agent.tokens import Segment, TokenTree
 from skyrl_agent.viewer.files import Row
 from skyrl_agent.viewer.records import Records
@@ -59,7 +60,7 @@ def _load(path: Path, _modified_ns: int) -> Tokenizer:
 def _candidates(records: Records, *, follows: bool = True) -> Iterator[Path]:
     def places(name: object) -> list[Path]:
         """A relative path is from wherever the run was started, which is usually above its folder."""
-        return [base / Path(str(name)).expanduser() for base in (*records.path.parents, Path.cwd())] if name else []
+        return [base / expanded(str(name)) for base in (*records.path.parents, Path.cwd())] if name else []
 
     for folder in (records.path / "exports", *places(records.setting("trainer.export_path"))):
         yield from folder.glob(f"global_step_*/{_FILE}")
