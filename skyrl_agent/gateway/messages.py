@@ -11,7 +11,8 @@ from skyrl_agent.episode import Message
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _LEADING_REASONING = re.compile(r"\A(?:\s*<(?:think|thinking)>.*?</(?:think|thinking)>)+", re.DOTALL)
 _TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_MAX_DEPTH = 64
+_MAX_DEPTH = 256
+_MAX_OBJECT_DEPTH = 64  # the Anthropic client's stream parser gives up at about 200
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -63,14 +64,14 @@ def unsent_parts(reply: Message, *, was_cut: bool) -> Message:
     return {name: value for name, value in parts.items() if value}
 
 
-def decoded_arguments(arguments: str) -> Any:
-    """The text itself, if it is not JSON, or is nested more deeply than templates and clients can follow."""
+def decoded_arguments(arguments: str, max_depth: int = _MAX_DEPTH) -> Any:
+    """The text itself, if it is not JSON, or is nested more deeply than a template can follow."""
     try:
         value = json.loads(arguments)
     except (ValueError, RecursionError):
         return arguments
     level = [value]
-    for _ in range(_MAX_DEPTH):
+    for _ in range(max_depth):
         inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         if not (level := [item for items in inner for item in items]):
             return value
@@ -79,7 +80,7 @@ def decoded_arguments(arguments: str) -> Any:
 
 def arguments_object(arguments: str) -> dict[str, Any] | None:
     """For formats that take only an object of strict JSON, where a model may write anything."""
-    value = decoded_arguments(arguments)
+    value = decoded_arguments(arguments, _MAX_OBJECT_DEPTH)
     try:
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except ValueError:

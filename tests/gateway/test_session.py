@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from skyrl_agent.episode import Limit
+from skyrl_agent.gateway.messages import arguments_object
 from skyrl_agent.gateway.session import ContextOverflowError, Session, SessionClosedError, SessionRules
 from skyrl_agent.gateway.template import ChatTemplate
 from skyrl_agent.inference.config import SamplingConfig
@@ -238,8 +239,9 @@ async def test_a_call_that_was_hung_up_on_uses_no_turn_until_there_have_been_too
         await session.reply([user("Q")])
 
 
-@pytest.mark.parametrize(("depth", "is_a_call"), [(50, True), (900, False)])
+@pytest.mark.parametrize(("depth", "is_a_call"), [(200, True), (900, False)])
 async def test_a_tool_call_that_is_nested_too_deeply_stays_text(depth, is_a_call):
     call = '<tool_call>{"name": "bash", "arguments": {"a": ' + "[" * depth + "]" * depth + "}}</tool_call>"
     session, _ = opened([call])
+    assert arguments_object('{"a": ' + "[" * depth + "]" * depth + "}") is None
     assert ("tool_calls" in (await session.reply([user("Q")], TOOLS)).message) == is_a_call
