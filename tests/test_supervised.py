@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from skyrl_agent.config import load_config
 from skyrl_agent.errors import UserError
 from skyrl_agent.launch import sft, train
+from skyrl_agent.runs.checkpoints import find_checkpoint
 from skyrl_agent.runs.progress import Progress
 from tests.support.command import run
 from tests.support.models import tiny_tokenizer
@@ -96,7 +97,10 @@ async def test_it_is_evaluated_before_and_after_and_training_starts_from_its_exp
 async def test_its_export_can_be_a_critic_and_a_teacher_and_changes_on_resuming_are_told(
     configure, tiny_model_dir, caplog
 ):
-    warmed = (await sft(configure("trainer.epochs=1", "trainer.export_path=elsewhere"))).run_dir
+    warmed = (
+        await sft(configure("trainer.epochs=1", "trainer.export_path=exports", "trainer.ckpt_path=ckpts"))
+    ).run_dir
+    assert find_checkpoint(warmed).step == 1
     ppo = [
         "data.train_data=train:2",
         "trainer.algorithm.advantage_estimator=gae",

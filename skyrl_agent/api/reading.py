@@ -9,8 +9,8 @@ from skyrl_agent.episode import Episode, Phase
 from skyrl_agent.errors import UserError
 from skyrl_agent.locations import expanded
 from skyrl_agent.runs.episodes import read_episodes
-from skyrl_agent.runs.folder import last_export, read_config, read_metrics
-from skyrl_agent.runs.manifest import read_manifest
+from skyrl_agent.runs.folder import last_export, read_metrics
+from skyrl_agent.runs.manifest import read_config, read_manifest
 from skyrl_agent.runs.metrics import Metrics
 from skyrl_agent.runs.scores import find_score
 from skyrl_agent.scores import comparison

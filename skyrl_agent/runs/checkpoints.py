@@ -14,7 +14,7 @@ from pathlib import Path
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.runs.atomic import atomic_path, remove
-from skyrl_agent.runs.manifest import read_manifest, write_manifest
+from skyrl_agent.runs.manifest import read_config, read_manifest, write_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,8 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
         return given
     if not os.path.isfile(path / "run.json"):  # noqa: PTH113
         return None
-    if latest := Checkpoints(path / "checkpoints", {}, 0).newest_whole():
+    folder = Path(read_config(path).get("trainer", {}).get("ckpt_path") or path / "checkpoints")
+    if latest := Checkpoints(folder, {}, 0).newest_whole():
         return latest
     raise UserError(
         f"{path}: is a run with no checkpoint in it. Give a checkpoint or an export, such as global_step_10."

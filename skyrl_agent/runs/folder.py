@@ -9,9 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from skyrl_agent.episode import Group, Phase
@@ -21,7 +19,7 @@ from skyrl_agent.runs.checkpoints import Checkpoint, Checkpoints, Identity, chec
 from skyrl_agent.runs.config import RunConfig
 from skyrl_agent.runs.episodes import episodes_path, read_groups, write_episodes
 from skyrl_agent.runs.journal import Journal, journal_path
-from skyrl_agent.runs.manifest import read_manifest, write_manifest
+from skyrl_agent.runs.manifest import read_config, read_manifest, write_manifest
 from skyrl_agent.runs.metrics import Metrics
 from skyrl_agent.runs.recovery import Conditions, recover
 
@@ -50,13 +48,6 @@ def read_metrics(run_dir: Path) -> list[Metrics]:
         return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()] if path.exists() else []
     except ValueError as error:
         raise UserError(f"{path}: a line is not JSON ({error}). Mend or remove that line.") from error
-
-
-def read_config(run_dir: Path) -> dict[str, Any]:
-    try:
-        return dict(yaml.safe_load((run_dir / "config.yaml").read_bytes()))
-    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise UserError(f"{run_dir / 'config.yaml'}: cannot be read ({error}). Restore it.") from None
 
 
 def last_export(run_dir: Path) -> Path | None:

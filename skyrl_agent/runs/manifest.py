@@ -1,9 +1,11 @@
-"""The small JSON file that says what a run folder or a checkpoint is, and in which format."""
+"""The small JSON file that says what a run folder or a checkpoint is, and in which format; and its config."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.runs.atomic import write_text
@@ -24,6 +26,13 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: cannot be read ({error}). Restore it, or move its folder away.") from error
     check_version(path, version)
     return manifest
+
+
+def read_config(run_dir: Path) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load((run_dir / "config.yaml").read_bytes()))
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{run_dir / 'config.yaml'}: cannot be read ({error}). Restore it.") from None
 
 
 def check_version(path: Path, version: int) -> None:

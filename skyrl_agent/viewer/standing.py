@@ -5,7 +5,6 @@ from skyrl_agent.viewer.files import Row
 from skyrl_agent.viewer.records import Records
 
 _OTHER_SIGNALS = (
-    "trainer.algorithm.use_kl_loss",
     "trainer.algorithm.overlong_buffer_len",
     "trainer.algorithm.overlong_buffer_penalty_factor",
     "trainer.algorithm.reward_shaping",
@@ -34,5 +33,6 @@ def why_untrained(episode: Row, group: list[Row], records: Records) -> str | Non
 
 def _learns_only_from_differences(records: Records) -> bool:
     has_baseline = records.setting("trainer.algorithm.advantage_estimator") in (None, "grpo", "rloo")
-    has_custom_loss = ":" in str(records.setting("trainer.algorithm.policy_loss_type"))
-    return has_baseline and not has_custom_loss and not any(map(records.setting, _OTHER_SIGNALS))
+    has_custom_loss = not {":", "."}.isdisjoint(str(records.setting("trainer.algorithm.policy_loss_type")))
+    has_kl = records.setting("trainer.algorithm.use_kl_loss") and records.setting("trainer.algorithm.kl_loss_coef") != 0
+    return has_baseline and not (has_custom_loss or has_kl or any(map(records.setting, _OTHER_SIGNALS)))

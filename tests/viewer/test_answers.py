@@ -96,6 +96,10 @@ def test_an_episode_says_why_it_was_not_trained(ask, run_dir):
         assert word in standing(ask, name)
     configure(run_dir, algorithm={"use_kl_loss": True})
     assert standing(ask, "same") is None
+    configure(run_dir, algorithm={"use_kl_loss": True, "kl_loss_coef": 0})
+    assert "equal" in standing(ask, "same")
+    configure(run_dir, algorithm={"policy_loss_type": "mine.loss"})
+    assert standing(ask, "same") is None
 
 
 def test_an_episode_is_listed_once_on_its_way_from_the_journal_to_training(ask, run_dir):

@@ -84,10 +84,10 @@ export function table(headings, rows) {
 
 export const badge = (kind, text = kind) => el(`span.badge.${kind}`, text);
 
+export const kindOf = (reward) => (reward == null ? "failed" : reward >= 1 ? "passed" : "wrong");
+
 export function rewardBadge({ reward }) {
-  return reward == null
-    ? badge("failed", "no reward")
-    : badge(reward >= 1 ? "passed" : "wrong", `reward ${figure(reward)}`);
+  return badge(kindOf(reward), reward == null ? "no reward" : `reward ${figure(reward)}`);
 }
 
 export const outcomeOf = (episode) => episode.outcome + (episode.limit ? ` (${episode.limit})` : "");

@@ -1,6 +1,6 @@
 // One episode: as a conversation, as tokens, or beside the rest of its group.
 
-import { badge, flags, outcomeOf, rewardBadge } from "./controls.js";
+import { badge, flags, kindOf, outcomeOf, rewardBadge } from "./controls.js";
 import { conversation, storedFiles, verifierLog } from "./conversation.js";
 import { el, longText, slot } from "./dom.js";
 import { ask, link } from "./links.js";
@@ -20,9 +20,8 @@ function findings({ error, tampering, reward }) {
 function heading({ own, group, tab }) {
   const { episode_id: id, task_id, step, phase } = own;
   const sibling = ({ episode_id, reward }) => {
-    const kind = reward == null ? "failed" : reward >= 1 ? "passed" : "wrong";
     return el(
-      `a.badge.${kind}${episode_id === id ? ".current" : ""}`,
+      `a.badge.${kindOf(reward)}${episode_id === id ? ".current" : ""}`,
       { href: link("episode", { id: episode_id, tab }) },
       figure(reward),
     );

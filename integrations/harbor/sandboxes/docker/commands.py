@@ -14,7 +14,9 @@ from docker import APIClient
 from docker.errors import APIError
 from harbor.environments.base import ExecResult
 
-from skyrl_agent.integrations.harbor.sandboxes.conventions import CANNOT_RUN, OUTPUT_LIMIT, TIMED_OUT
+from skyrl_agent.integrations.harbor.sandboxes.conventions import CANNOT_RUN, TIMED_OUT
+from skyrl_agent.integrations.harbor.sandboxes.conventions import OUTPUT_LIMIT as OUTPUT_LIMIT
+from skyrl_agent.integrations.harbor.sandboxes.conventions import Output as Output  # released under this module
 from skyrl_agent.integrations.harbor.sandboxes.docker.belongings import temporary_container
 from skyrl_agent.integrations.harbor.sandboxes.docker.blueprints import Json
 from skyrl_agent.integrations.harbor.sandboxes.docker.engine import EngineUnreachableError, begin, call, stream
@@ -40,25 +42,6 @@ for round in 1 2 3; do
 done 2> /dev/null
 exit 0
 """
-
-
-@dataclass
-class Output:
-    limit: int = OUTPUT_LIMIT
-    head: bytearray = field(default_factory=bytearray)
-    tail: bytearray = field(default_factory=bytearray)
-    size: int = 0
-
-    def add(self, data: bytes) -> None:
-        room = self.limit // 2 - len(self.head)
-        self.head += data[:room]
-        self.tail += data[room:]
-        del self.tail[: -self.limit // 2]
-        self.size += len(data)
-
-    def whole(self) -> bytes:
-        cut = self.size - len(self.head) - len(self.tail)
-        return bytes(self.head + (f"\n[{cut} bytes left out]\n".encode() if cut > 0 else b"") + self.tail)
 
 
 @dataclass

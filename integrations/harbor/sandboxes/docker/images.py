@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from skyrl_agent.integrations.harbor.sandboxes.contents import content_key
 from skyrl_agent.integrations.harbor.sandboxes.docker.blueprints import Json
 from skyrl_agent.integrations.harbor.sandboxes.docker.engine import call, run_command
-from skyrl_agent.integrations.harbor.sandboxes.options import LocalOptions
+from skyrl_agent.locations import cache_folder
 from skyrl_agent.threads import in_thread
 
 REPOSITORY = "skyrl-agent-task"
@@ -60,7 +60,7 @@ async def _make_unless_there(name: str, make: Callable[[], Awaitable[object]]) -
     if image := await call(inspect):
         return image
     key = hashlib.sha256(f"{os.environ.get('DOCKER_HOST')} {name}".encode()).hexdigest()[:24]
-    lock = FileLock(LocalOptions().resolved_cache_dir() / "docker-builds" / f"{key}.lock")
+    lock = FileLock(cache_folder() / "docker-builds" / f"{key}.lock")
     while not lock.is_locked:
         try:
             lock.acquire(blocking=False)

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from skyrl_agent.integrations.harbor.sandboxes.conventions import (
     CANNOT_RUN,  # noqa: F401  (released under this module)
-    OUTPUT_LIMIT,
     TIMED_OUT,
+    Output,
 )
+from skyrl_agent.integrations.harbor.sandboxes.conventions import OUTPUT_LIMIT as OUTPUT_LIMIT
 from skyrl_agent.integrations.harbor.sandboxes.local.processes import Handle, kill_command, resume_tmux
 from skyrl_agent.threads import in_thread
 
@@ -35,7 +36,7 @@ class _Output:
     def __init__(self, open_outputs: set["_Output"]) -> None:
         self._fd, self.write_end = os.pipe()
         os.set_blocking(self._fd, False)
-        self._head, self._tail, self._size = bytearray(), bytearray(), 0
+        self._kept = Output()
         self._wanted = True
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._fd, self._read)
@@ -46,9 +47,7 @@ class _Output:
         """All that was written so far. What comes later is dropped."""
         self._read(_PIPE_SIZE)
         self._wanted = False
-        cut = self._size - len(self._head) - len(self._tail)
-        data = self._head + (f"\n[{cut} bytes left out]\n".encode() if cut else b"") + self._tail
-        self._head, self._tail = bytearray(), bytearray()
+        data, self._kept = self._kept.whole(), Output()
         return data.decode(errors="replace")
 
     def close(self) -> None:
@@ -68,12 +67,8 @@ class _Output:
             self.close()
             return
         if self._wanted:
-            room = OUTPUT_LIMIT // 2 - len(self._head)
-            self._head += data[:room]
-            self._tail += data[room:]
-            del self._tail[: -OUTPUT_LIMIT // 2]
-            self._size += len(data)
-        if not self._wanted or self._size > _FLOOD:
+            self._kept.add(data)
+        if not self._wanted or self._kept.size > _FLOOD:
             # Pause, or `yes` would keep the event loop busy for the rest of the episode.
             self._loop.remove_reader(self._fd)
             self._loop.call_later(0.01, self._resume)

@@ -10,7 +10,7 @@ import signal
 from collections.abc import Iterator
 from pathlib import Path
 
-from skyrl_agent.descriptors import allow_many_open_files as allow_many_open_files
+from skyrl_agent.descriptors import allow_many_open_files as allow_many_open_files  # released under this module
 
 # Python builds made on old systems, uv's among them, may lack os.pidfd_open. The numbers are the same on every CPU.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434

@@ -12,11 +12,10 @@ from modal.container_process import ContainerProcess
 from modal.exception import ResourceExhaustedError
 
 from skyrl_agent.integrations.harbor.sandboxes.cloud.link import Link
-from skyrl_agent.integrations.harbor.sandboxes.conventions import TIMED_OUT
+from skyrl_agent.integrations.harbor.sandboxes.conventions import TIMED_OUT, Output
 from skyrl_agent.integrations.harbor.sandboxes.status import SandboxLostError
 
 _MAX_ARGUMENTS = 2**16  # Modal's
-_HALF_OUTPUT = 2 << 20  # bytes kept of each end of a stream
 # Modal cannot kill a command, so its processes are found by a variable that they inherit.
 _MARK = "SKYRL_AGENT_COMMAND"
 _KILL = 'for file in $(grep -ls "$0" /proc/[0-9]*/environ); do file=${file%/*}; kill -9 "${file##*/}"; done'
@@ -82,12 +81,7 @@ async def run_command(
 
 
 async def _read(stream: AsyncIterable[bytes]) -> str:
-    kept, cut = bytearray(), 0
+    kept = Output()
     async for chunk in stream:
-        kept += chunk
-        if (excess := len(kept) - 2 * _HALF_OUTPUT) > 0:
-            del kept[_HALF_OUTPUT : _HALF_OUTPUT + excess]
-            cut += excess
-    if cut:
-        kept[_HALF_OUTPUT:_HALF_OUTPUT] = f"\n[{cut} bytes left out]\n".encode()
-    return kept.decode(errors="replace")
+        kept.add(chunk)
+    return kept.whole().decode(errors="replace")
