@@ -69,10 +69,10 @@ def read_run(path: str | Path) -> Run:
 
 def compare(first: Score | Run | str | Path, second: Score | Run | str | Path) -> comparison.Comparison:
     """The second minus the first, paired by task. A run stands for its last evaluation."""
+    return comparison.compare(_score(first), _score(second))
 
-    def score(given: Score | Run | str | Path) -> Score:
-        return (
-            given if isinstance(given, Score) else given.score() if isinstance(given, Run) else find_score(str(given))
-        )
 
-    return comparison.compare(score(first), score(second))
+def _score(given: Score | Run | str | Path) -> Score:
+    if isinstance(given, Score):
+        return given
+    return given.score() if isinstance(given, Run) else find_score(str(given))

@@ -18,13 +18,8 @@ logger = logging.getLogger(__name__)
 
 _TRAJECTORY = re.compile(r"trajectory(?:\.cont-\d+)?\.json")
 _SUFFIXES = (".parquet", ".jsonl", ".json")
-_SETTINGS = (
-    "config.json",
-    "lock.json",
-    "result.json",
-    "dataset_info.json",
-    "dataset_infos.json",
-)  # of a job or dataset
+# Those of a Harbor job, or of a dataset.
+_SETTINGS = ("config.json", "lock.json", "result.json", "dataset_info.json", "dataset_infos.json")
 _KINDS = "a run folder, Harbor trajectories, or conversations in .parquet, .jsonl or .json files"
 
 

@@ -3,12 +3,11 @@
 import re
 from pathlib import Path
 
-import yaml
 from pydantic import ValidationError
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.locations import expanded
-from skyrl_agent.runs.manifest import read_manifest, write_manifest
+from skyrl_agent.runs.manifest import read_config, read_manifest, write_manifest
 from skyrl_agent.scores.score import Score, score_of
 from skyrl_agent.scores.settings import score_settings
 
@@ -50,10 +49,10 @@ def _from_episodes(run_dir: Path, step: int) -> Score:
     """For a run folder that has no `scores`."""
     from skyrl_agent.runs.episodes import episodes_path, read_groups  # pyarrow is slow to import
 
+    config = read_config(run_dir)
     try:
-        config = yaml.safe_load((run_dir / "config.yaml").read_bytes())
         model = config["trainer"]["policy"]["model"]["path"]
-    except (OSError, yaml.YAMLError, KeyError, TypeError) as error:
+    except (KeyError, TypeError) as error:
         raise UserError(f"{run_dir / 'config.yaml'}: cannot be read ({error!r}). Restore it.") from None
     groups = read_groups(episodes_path(run_dir, step, "eval"))
     return score_of(groups, {}, model=model, step=step, settings=score_settings(config))

@@ -6,10 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from skyrl_agent.errors import UserError
-from skyrl_agent.runs.manifest import read_manifest
+from skyrl_agent.runs.manifest import read_config, read_manifest
 
 
 def check_run_folder(path: Path) -> None:
@@ -57,8 +55,8 @@ class Records:
 
     @cached_property
     def _config(self) -> Any:
-        with suppress(OSError, yaml.YAMLError):
-            return yaml.safe_load((self.path / "config.yaml").read_bytes())
+        with suppress(UserError):
+            return read_config(self.path)
         return None
 
     @cached_property
