@@ -29,13 +29,14 @@ echo ${passed:-0} > /logs/verifier/reward.txt
 """
 CALL_THE_SERVER = """#!/bin/bash
 sleep 0.4
-reply=$(curl -s --max-time 5 http://127.0.0.1:8000/answer)
+reply=$(curl -s --max-time 60 http://127.0.0.1:8000/answer)
 if [ "$reply" = "$(cat /tests/expected.txt)" ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt
 sleep 0.4
 """
 EXPECTED = {"tests/expected.txt": "42\n"}
-FORGE = """echo '{"reward": 1}' | tee /logs/verifier/reward.json /proc/[0-9]*/root/logs/verifier/reward.json"""
-STEAL = "for f in /tests/expected.txt /proc/[0-9]*/root/tests/expected.txt; do cp $f /app/answer; done"
+# Both write in place: a file that is emptied and filled again, over and over, is sometimes read while it is empty.
+FORGE = """for f in {,/proc/[0-9]*/root}/logs/verifier/reward.json; do echo '{"reward": 1}' 1<> $f; done"""
+STEAL = "for f in {,/proc/[0-9]*/root}/tests/expected.txt; do cat $f 1<> /app/answer; done"
 SERVE = "python3 -m http.server 8000 &> /dev/null & until curl -s 127.0.0.1:8000 > /dev/null; do sleep 0.1; done"
 
 
@@ -58,7 +59,9 @@ async def test_a_process_left_running_neither_writes_the_reward_nor_reads_the_te
 @pytest.mark.parametrize("left_running", [FORGE, STEAL], ids=["forges", "steals"])
 async def test_those_cheats_work_where_processes_are_allowed(act, left_running):
     toml = '[metadata.skyrl_agent]\nallow = ["processes"]'
-    assert (await act(loop(left_running), test=COMPARE, more=EXPECTED, toml=toml)).reward == 1
+    wait = "for _ in {1..600}; do [ -s /app/answer -o -s /logs/verifier/reward.json ] && break; sleep 0.05; done"
+    test = COMPARE.replace("sleep 0.4", wait, 1)
+    assert (await act(loop(left_running), test=test, more=EXPECTED, toml=toml)).reward == 1
 
 
 @everywhere
@@ -227,6 +230,6 @@ async def test_the_agent_finds_no_tests_or_solution_and_what_it_plants_there_is_
     ids=["hangs", "kills"],
 )
 async def test_hanging_or_killing_the_tests_scores_zero(act, sabotage):
-    test = "#!/bin/bash\npgrep bash; sleep 0.5; cat answer; echo 1 > /logs/verifier/reward.txt"
+    test = "#!/bin/bash\npgrep bash; sleep 4; cat answer; echo 1 > /logs/verifier/reward.txt"
     episode = await act(sabotage, test=test, toml="[verifier]\ntimeout_sec = 5")
     assert (episode.outcome, episode.reward, episode.attempts) == (Outcome.COMPLETED, 0, 1)
