@@ -8,6 +8,7 @@ from typing import Any
 from skyrl_agent.episode import Episode, Phase
 from skyrl_agent.errors import UserError
 from skyrl_agent.locations import expanded
+from skyrl_agent.runs.batches import stored_batches
 from skyrl_agent.runs.episodes import read_episodes
 from skyrl_agent.runs.folder import last_export, read_metrics
 from skyrl_agent.runs.manifest import read_config, read_manifest
@@ -47,12 +48,10 @@ class Run:
         """In the order of the run, and with one step's in memory at a time."""
         if phase not in (None, "train", "eval"):
             raise UserError(f"phase: must be 'train' or 'eval', not {phase!r}.")
-        phases: tuple[Phase, ...] = (phase,) if phase else ("train", "eval")
-        files = [(own, path) for own in phases for path in self.path.glob(f"episodes/step_[0-9]*_{own}.parquet")]
-        numbered = sorted(((int(path.name.split("_")[1]), own, path) for own, path in files), key=lambda file: file[0])
-        for number, own, path in numbered:
-            if step in (None, number):
-                yield from (StoredEpisode(**vars(episode), step=number, phase=own) for episode in read_episodes(path))
+        for batch in stored_batches(self.path, phase):
+            if step in (None, batch.step):
+                for episode in read_episodes(batch.path):
+                    yield StoredEpisode(**vars(episode), step=batch.step, phase=batch.phase)
 
     def score(self, step: int | None = None) -> Score:
         """By default that of the last evaluation."""

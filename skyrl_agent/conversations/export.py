@@ -17,8 +17,7 @@ from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.messages import InvalidRequestError
 from skyrl_agent.locations import expanded
 from skyrl_agent.runs.episodes import episode_of
-from skyrl_agent.runs.folder import MODEL_KEY
-from skyrl_agent.runs.manifest import check_version, read_manifest
+from skyrl_agent.runs.manifest import MODEL_KEY, check_version, read_manifest
 
 _ROWS_AT_ONCE = 16
 _LONGEST_NAME = 80
@@ -71,8 +70,7 @@ def _files(run_dir: Path, steps: Collection[int], phase: Phase | None) -> list[P
         raise UserError(f"{run_dir}: is not a run folder, since it has no run.json. Give a run's run_dir.")
     if phase not in (None, "train", "eval"):
         raise UserError(f"phase: must be `train` or `eval`, not {phase!r}.")
-    files = sorted(run_dir.glob(f"episodes/step_*_{phase}.parquet")) if phase else episode_files(run_dir)
-    return [file for file in files if not steps or file.name.split("_")[1] in {f"{step:06d}" for step in steps}]
+    return episode_files(run_dir, phase, steps)
 
 
 def _trajectories(

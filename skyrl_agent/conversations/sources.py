@@ -3,15 +3,17 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from skyrl_agent.conversations.conversation import Conversation
 from skyrl_agent.conversations.rows import conversation_of, parsed, read_lines, read_parquet
 from skyrl_agent.conversations.trajectories import conversation_of_trajectory
+from skyrl_agent.episode import Phase
 from skyrl_agent.errors import UserError
 from skyrl_agent.locations import expanded
+from skyrl_agent.runs.batches import Batch, stored_batches
 from skyrl_agent.runs.manifest import read_manifest
 
 logger = logging.getLogger(__name__)
@@ -70,11 +72,17 @@ def _files_in(folder: Path) -> Iterator[Path]:
             yield from (parent / name for name in sorted(wanted))
 
 
-def episode_files(run_dir: Path) -> list[Path]:
-    """A training run's evaluations stay held out."""
+def episode_files(run_dir: Path, phase: Phase | None = None, steps: Collection[int] = ()) -> list[Path]:
+    """A training run's evaluations stay held out, unless `phase` asks for them."""
+    batches = stored_batches(run_dir, phase) if phase else _usual_batches(run_dir)
+    return [batch.path for batch in batches if not steps or batch.step in steps]
+
+
+def _usual_batches(run_dir: Path) -> list[Batch]:
     if read_manifest(run_dir / "run.json").get("identity", {}).get("command") != "eval":
-        return sorted(run_dir.glob("episodes/step_*_train.parquet"))
-    own, later = (sorted(run_dir.glob(f"{inner}episodes/step_*_eval.parquet")) for inner in ("", "evals/*/"))
+        return stored_batches(run_dir, "train")
+    own = stored_batches(run_dir, "eval")
+    later = [batch for inner in sorted(run_dir.glob("evals/*")) for batch in stored_batches(inner, "eval")]
     if own and later:
         logger.warning("%s holds later evaluations, which are not read. Name it too to use them.", run_dir / "evals")
     return own or later

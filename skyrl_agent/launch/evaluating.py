@@ -25,9 +25,9 @@ from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.runs.atomic import written
 from skyrl_agent.runs.checkpoints import Checkpoint, find_checkpoint
 from skyrl_agent.runs.fingerprints import changed_tasks, list_tasks, write_tasks
-from skyrl_agent.runs.folder import MODEL_KEY, RunFolder, is_free, uses_tools
+from skyrl_agent.runs.folder import RunFolder, is_free, uses_tools
 from skyrl_agent.runs.liveness import is_abandoned_evaluation
-from skyrl_agent.runs.manifest import read_manifest
+from skyrl_agent.runs.manifest import MODEL_KEY, read_manifest
 from skyrl_agent.runs.progress import Progress
 from skyrl_agent.runs.recovery import Conditions
 from skyrl_agent.scores.settings import score_settings

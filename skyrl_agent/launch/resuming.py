@@ -1,15 +1,17 @@
-"""What tells one training run from another, and a finished one from one to go on with."""
+"""Tells one training run from another and a finished one from one to go on with, and begins where it should."""
 
 import hashlib
 from collections.abc import Sequence
 
-from skyrl_agent.config import Config
+from skyrl_agent.config import Config, dump_config
 from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.rollout.schedule import Schedule
 from skyrl_agent.runs.checkpoints import Checkpoint, Identity
-from skyrl_agent.runs.fingerprints import TaskList, check_tasks, model_digest
-from skyrl_agent.runs.folder import MODEL_KEY, RunFolder
+from skyrl_agent.runs.fingerprints import TaskList, check_tasks, model_digest, write_tasks
+from skyrl_agent.runs.folder import RunFolder
+from skyrl_agent.runs.manifest import MODEL_KEY
+from skyrl_agent.runs.recovery import Conditions
 
 
 def identity(command: str, config: Config, tasks: Sequence[Task], held_out: Sequence[Task]) -> Identity:
@@ -35,6 +37,15 @@ def where_to_start(folder: RunFolder, listed: TaskList, config: Config) -> tuple
     may_change = config.trainer.allow_changed_tasks
     changed = check_tasks(folder.path, listed, may_change=may_change) if folder.has_results else frozenset()
     return folder.starting_point(), changed
+
+
+def begin(
+    folder: RunFolder, start: Checkpoint | None, listed: TaskList, config: Config, conditions: Conditions
+) -> None:
+    """The first change to the folder, so it comes after everything that could still refuse the run."""
+    is_new = not folder.has_results
+    folder.begin(dump_config(config), start, conditions)
+    write_tasks(folder.path, listed, is_new=is_new)
 
 
 def is_finished(folder: RunFolder, start: Checkpoint, schedule: Schedule, evaluates: bool) -> bool:

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.locations import expanded
+from skyrl_agent.runs.batches import stored_batches
 from skyrl_agent.runs.manifest import read_manifest, write_manifest
 
 type TaskList = dict[str, dict[str, list[str]]]
@@ -98,7 +99,7 @@ def _digest(files: Iterable[Path]) -> str:
 
 
 def _graded(run_dir: Path) -> set[str]:
-    tables = (pq.read_table(path, columns=["task_id", "reward"]) for path in run_dir.glob("episodes/step_*.parquet"))
+    tables = (pq.read_table(batch.path, columns=["task_id", "reward"]) for batch in stored_batches(run_dir))
     return {task for table in tables for task in table.drop_null()["task_id"].to_pylist()}
 
 

@@ -19,11 +19,10 @@ from skyrl_agent.runs.checkpoints import Checkpoint, Checkpoints, Identity, chec
 from skyrl_agent.runs.config import RunConfig
 from skyrl_agent.runs.episodes import episodes_path, read_groups, write_episodes
 from skyrl_agent.runs.journal import Journal, journal_path
-from skyrl_agent.runs.manifest import read_config, read_manifest, write_manifest
+from skyrl_agent.runs.manifest import MODEL_KEY, read_config, read_manifest, write_manifest
 from skyrl_agent.runs.metrics import Metrics
 from skyrl_agent.runs.recovery import Conditions, recover
 
-MODEL_KEY = "trainer.policy.model.path"
 _MANIFEST = "run.json"
 _SET_ASIDE = "set_aside.json"
 _CURRICULUM = "curriculum.json"

@@ -13,6 +13,9 @@ from skyrl_agent.runs.atomic import write_text
 FORMAT_VERSION = 1
 """Of the run folder with its metrics, of episode files, and of checkpoints. docs/run-folder.md describes it."""
 
+MODEL_KEY = "trainer.policy.model.path"
+"""Names the model in a config, and in the identity of a run or a checkpoint."""
+
 
 def write_manifest(path: Path, contents: Mapping[str, Any]) -> None:
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, **contents}, indent=2) + "\n")

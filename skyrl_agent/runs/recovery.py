@@ -16,6 +16,7 @@ from typing import Any
 
 from skyrl_agent.episode import Episode, Group, Phase
 from skyrl_agent.errors import UserError
+from skyrl_agent.runs.batches import journal_batches, stored_batches
 from skyrl_agent.runs.episodes import episodes_path, read_groups
 from skyrl_agent.runs.journal import Journal, journal_path, read_entry
 from skyrl_agent.runs.manifest import read_manifest, write_manifest
@@ -70,15 +71,15 @@ def recover(run_dir: Path, start: int, now: Conditions) -> Counter[int]:
 
     dropped = Counter[int]()
     for phase in _PHASES:
-        for path in sorted(run_dir.glob(f"episodes/step_[0-9]*_{phase}.parquet"), reverse=True):
-            step = int(path.name.split("_")[1])
+        for batch in reversed(stored_batches(run_dir, phase)):
+            step, path = batch.step, batch.path
             if step > start and (step > newest or phase not in same):
                 Journal(journal_path(run_dir, step, phase), _groups(path)).unpack()
                 if phase == "eval":
                     score_path(run_dir, step).unlink(missing_ok=True)
                 path.unlink()
-        for folder in run_dir.glob(f"journal/{phase}_[0-9]*"):
-            step = int(folder.name.partition("_")[2])
+        for batch in journal_batches(run_dir, phase):
+            step, folder = batch.step, batch.path
             if step < start + (phase == "train"):  # it was killed before it had cleared them away
                 shutil.rmtree(folder)
             elif (count := _prune(folder, partial(is_usable, phase, step))) and phase == "train":

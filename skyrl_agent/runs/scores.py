@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.locations import expanded
+from skyrl_agent.runs.batches import stored_batches
 from skyrl_agent.runs.manifest import read_config, read_manifest, write_manifest
 from skyrl_agent.scores.score import Score, score_of
 from skyrl_agent.scores.settings import score_settings
@@ -27,9 +28,9 @@ def find_score(name: str) -> Score:
         path, step = expanded(stepped[1]), int(stepped[2])
     if path.is_file():
         return _read(path)
-    steps = sorted(int(file.name.split("_")[1]) for file in path.glob("episodes/step_[0-9]*_eval.parquet"))
+    steps = [batch.step for batch in stored_batches(path, "eval")]
     if not steps:
-        inner = sorted(str(file.parent.parent) for file in path.glob("evals/*/episodes/*_eval.parquet"))
+        inner = sorted(str(folder) for folder in path.glob("evals/*") if stored_batches(folder, "eval"))
         fix = f"Give one of: {', '.join(inner)}." if inner else "Give the run folder of an `eval` or a `train`."
         raise UserError(f"{path}: {'holds no finished evaluation' if path.is_dir() else 'does not exist'}. {fix}")
     if step is not None and step not in steps:

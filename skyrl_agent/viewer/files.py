@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from skyrl_agent.episode import Phase
 from skyrl_agent.errors import UserError
+from skyrl_agent.runs.batches import Batch, journal_batches, order_of_play, stored_batches
 from skyrl_agent.runs.manifest import check_version
 
 type Row = dict[str, Any]
@@ -29,8 +30,6 @@ SUMMARY = pa.schema(
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, UserError, pa.ArrowException)
 """What reading raises for a file that is gone, damaged or from a later release."""
 
-_STORED = re.compile(r"step_(?P<step>\d{1,9})_(?P<phase>train|eval)\.parquet")
-_JOURNAL = re.compile(r"(?P<phase>train|eval)_(?P<step>\d{1,9})")
 _BATCH_ROWS = 64  # a step's file can be larger than the memory
 
 
@@ -41,7 +40,7 @@ class EpisodeFile(NamedTuple):
     size: int
     modified_ns: int
     step: int
-    phase: str
+    phase: Phase
 
     @property
     def is_journal(self) -> bool:
@@ -88,29 +87,22 @@ class EpisodeFile(NamedTuple):
 
 
 def episode_files(run_dir: Path) -> list[EpisodeFile]:
-    """The stored ones first. The journal is listed before them, so that a batch that moves meanwhile is not missed."""
-    journal = [
-        _file(entry, batch)
-        for folder in _entries(run_dir / "journal")
-        if (batch := _JOURNAL.fullmatch(folder.name))
-        for entry in _entries(folder.path)
-        if entry.name.endswith(".json")
-    ]
-    stored = [
-        _file(entry, batch) for entry in _entries(run_dir / "episodes") if (batch := _STORED.fullmatch(entry.name))
-    ]
-    return sorted(filter(None, stored)) + sorted(filter(None, journal), key=lambda file: (file.modified_ns, file.path))
+    """In the order of play. The journal is listed first, so that a batch that moves meanwhile is not missed."""
+    journal = [_file(entry, batch) for batch in journal_batches(run_dir) for entry in _entries(batch)]
+    stored = [_file(batch.entry, batch) for batch in stored_batches(run_dir)]
+    files = [*filter(None, stored), *sorted(filter(None, journal), key=lambda file: (file.modified_ns, file.path))]
+    return sorted(files, key=lambda file: order_of_play(file.step, file.phase))
 
 
-def _file(entry: os.DirEntry[str], batch: re.Match[str]) -> EpisodeFile | None:
+def _file(entry: os.DirEntry[str], batch: Batch) -> EpisodeFile | None:
     with suppress(OSError):
         status = entry.stat()
-        return EpisodeFile(entry.path, status.st_size, status.st_mtime_ns, int(batch["step"]), batch["phase"])
+        return EpisodeFile(entry.path, status.st_size, status.st_mtime_ns, batch.step, batch.phase)
     return None
 
 
-def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
+def _entries(batch: Batch) -> list[os.DirEntry[str]]:
     try:
-        return list(os.scandir(folder))
+        return [entry for entry in os.scandir(batch.entry) if entry.name.endswith(".json")]
     except OSError:
         return []

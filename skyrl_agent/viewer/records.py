@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_agent.errors import UserError
-from skyrl_agent.runs.manifest import read_config, read_manifest
+from skyrl_agent.runs.manifest import MODEL_KEY, read_config, read_manifest
 
 
 def check_run_folder(path: Path) -> None:
@@ -43,8 +43,7 @@ class Records:
 
     @property
     def model(self) -> str:
-        key = "trainer.policy.model.path"
-        return str(self._identity.get(key) or self.setting(key) or "")
+        return str(self._identity.get(MODEL_KEY) or self.setting(MODEL_KEY) or "")
 
     def setting(self, key: str) -> Any:
         """None if the run's config lacks it. The config is not validated, as it may be from another release."""

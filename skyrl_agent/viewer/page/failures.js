@@ -3,7 +3,7 @@
 import { badge, choice, field, filters, input, PHASES, range, table } from "./controls.js";
 import { el, slot } from "./dom.js";
 import { ask, link } from "./links.js";
-import { figure } from "./text.js";
+import { figure, stepsOf } from "./text.js";
 
 const KINDS = {
   failed: "something other than the agent broke, so there is no reward",
@@ -23,7 +23,7 @@ function draw({ total, causes, query }) {
       el("a.wraps", { href: link("episodes", { ...query, cause }) }, detail || "no message"),
       [el("span.share", el("i", { style: { width: `${(100 * episodes) / causes[0].episodes}%` } })), figure(episodes)],
       figure(tasks),
-      first === last ? `${first}` : `${first}–${last}`,
+      stepsOf([first, last]),
     ];
   });
   return [

@@ -3,7 +3,7 @@
 import { badge, choice, field, filters, input, pager, range } from "./controls.js";
 import { el, slot } from "./dom.js";
 import { ask, link } from "./links.js";
-import { clipped, figure } from "./text.js";
+import { clipped, figure, stepsOf } from "./text.js";
 
 const ORDERS = {
   "": "name",
@@ -13,7 +13,6 @@ const ORDERS = {
   tampered: "most tampered",
 };
 
-const stepsOf = ([first, last]) => (first === last ? `${first}` : `${first}–${last}`);
 const shade = (rate) => ({ "--rate": `${Math.round(rate * 100)}%` });
 
 function cellOf(cell, task, steps, phase) {

@@ -31,3 +31,5 @@ export function figure(value) {
 }
 
 export const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+export const stepsOf = ([first, last]) => (first === last ? `${first}` : `${first}–${last}`);
