@@ -14,11 +14,11 @@ from skyrl_agent.locations import expanded
 _USUAL_PORT = 8642  # the same each time, so that saved links go on working
 
 
-class _NoPandas:
-    """pyarrow imports pandas if it can, only to recognise its objects. That adds half a second to the start."""
+class _PlainArrow:
+    """pyarrow imports pandas and numpy if it can, only to convert their objects. That more than doubles the start."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == "pandas":
+        if name in ("pandas", "numpy"):
             raise ModuleNotFoundError(name=name)
 
 
@@ -32,7 +32,7 @@ def view(
     ] = None,
 ) -> None:
     """Show a run's curves, tasks, failures and episodes in a browser."""
-    sys.meta_path.insert(0, _NoPandas())
+    sys.meta_path.insert(0, _PlainArrow())
     from skyrl_agent.viewer.server import Viewer
 
     for choice in (_USUAL_PORT, 0) if port is None else (port,):

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -17,6 +16,9 @@ from skyrl_agent.viewer.files import SUMMARY, UNREADABLE, EpisodeFile, Row, epis
 
 _REQUIRED = ("episode_id", "task", "task_id", "outcome", "reward")
 _READERS = min(4, os.cpu_count() or 1)
+
+type _Summary = pa.Table | str | None
+"""A file's small columns, or why they cannot be read. None if it is gone."""
 
 
 class GoneError(Exception):
@@ -51,7 +53,7 @@ class Index:
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
         self._lock = threading.Lock()
-        self._summaries: dict[EpisodeFile, pa.Table | str | None] = {}
+        self._summaries: dict[EpisodeFile, _Summary] = {}
         self._snapshot: Snapshot | None = None
 
     def current(self) -> Snapshot:
@@ -60,9 +62,7 @@ class Index:
                 files = episode_files(self._run_dir)
                 if self._snapshot and files == list(self._summaries):
                     return self._snapshot
-                new = [file for file in files if file not in self._summaries]
-                with ThreadPoolExecutor(_READERS) as pool:
-                    known = self._summaries | dict(zip(new, pool.map(_summary_or_problem, new), strict=True))
+                known = self._summaries | _summaries_of([file for file in files if file not in self._summaries])
                 self._summaries = {file: known[file] for file in files if known[file] is not None}
                 self._snapshot = _combined(self._summaries)
                 if len(self._summaries) == len(files):
@@ -83,7 +83,17 @@ class Index:
         raise GoneError("The episode's file is damaged, or is being replaced.")
 
 
-def _summary_or_problem(file: EpisodeFile) -> pa.Table | str | None:
+def _summaries_of(files: list[EpisodeFile]) -> dict[EpisodeFile, _Summary]:
+    """Each thread takes a whole share. A future for each small file would add a third to the time."""
+
+    def read_share(first: int) -> dict[EpisodeFile, _Summary]:
+        return {file: _summary_or_problem(file) for file in files[first::_READERS]}
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        return {file: found for share in pool.map(read_share, range(_READERS)) for file, found in share.items()}
+
+
+def _summary_or_problem(file: EpisodeFile) -> _Summary:
     try:
         table = file.summary()
         if table.schema.equals(SUMMARY):
@@ -100,10 +110,10 @@ def _summary_or_problem(file: EpisodeFile) -> pa.Table | str | None:
         return f"{file.path}: cannot be read as episodes ({error}), so it is left out."
 
 
-def _combined(summaries: dict[EpisodeFile, pa.Table | str | None]) -> Snapshot:
+def _combined(summaries: dict[EpisodeFile, _Summary]) -> Snapshot:
     tables = {file: table for file, table in summaries.items() if isinstance(table, pa.Table)}
     table = pa.concat_tables(tables.values() or [SUMMARY.empty_table()]).combine_chunks()
-    numbers = np.repeat(np.arange(len(tables)), np.array([len(part) for part in tables.values()], int))
+    numbers = pa.array([number for number, part in enumerate(tables.values()) for _ in range(len(part))], pa.int32())
     by_file = {
         "file": pa.array(range(len(tables)), pa.int32()),
         "step": pa.array([file.step for file in tables], pa.int32()),
@@ -116,5 +126,4 @@ def _combined(summaries: dict[EpisodeFile, pa.Table | str | None]) -> Snapshot:
         ids, in_journal = table["episode_id"], table["in_journal"]
         is_stored = pc.is_in(ids, ids.filter(pc.invert(in_journal)).combine_chunks())
         table = table.filter(pc.invert(pc.and_(in_journal, is_stored)))
-    table = table.sort_by([("step", "ascending"), ("phase", "descending")])
     return Snapshot(list(tables), table, [problem for problem in summaries.values() if isinstance(problem, str)])

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -38,7 +37,7 @@ def ordered(table: pa.Table, query: Query) -> pa.Table:
     """By default in the order of play, in which a live run's new episodes move no earlier page."""
     match query.get("order"):
         case "newest":
-            return table.take(np.arange(len(table))[::-1])
+            return table.take(pa.array(range(len(table))[::-1], pa.int64()))
         case "lowest":
             return table.sort_by([("reward", "ascending")])
         case "highest":
