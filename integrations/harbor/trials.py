@@ -158,6 +158,8 @@ class Trials:
             finished = FinishedTrial(trial, supervisor, guard, facts, redact)
             yield finished, lease
         finally:
+            if finished and finished.supervisor:
+                finished.supervisor.close_route()
             CURRENT_LEASE.reset(leased)
             _forget_loggers(name)
             self.folders.close(name, redact, has_failed=finished is not None and finished.keep_folder)

@@ -52,6 +52,8 @@ async def _judge(trials: Trials, task: Task, finished: FinishedTrial) -> Verdict
         return Verdict.failed(supervisor.failure)
     if finished.guard.is_forged:
         return Verdict.graded(0, limit=supervisor.limit)
+    if failure := await supervisor.late_failure():
+        return Verdict.failed(failure)
     reward = reward_of(trial, key)
     outage = outage_of(finished) if reward is not None else None
     if reward is not None and reward > 0 and outage:

@@ -13,14 +13,13 @@ from typing import Any, SupportsFloat
 
 from skyrl_agent.episode import Limit, Task, Verdict
 from skyrl_agent.errors import UserError
+from skyrl_agent.gateway.client import limit_named_in
 from skyrl_agent.gateway.endpoint import Endpoint
 from skyrl_agent.threads import in_own_thread
 
 type Agent = Callable[[Any, Endpoint], float | Verdict | Awaitable[float | Verdict]]
 
 _INSTRUCTION_KEYS = ("instruction", "prompt", "question")
-# The gateway's own words, which every client passes on, and which no other service of the agent's would use.
-_REFUSALS = {" tokens, and the prompt has ": Limit.CONTEXT, "No running episode has this address": Limit.CALLS}
 
 
 @dataclass(frozen=True)
@@ -62,8 +61,7 @@ class AgentEnvironment:
 
 def _limit_behind(error: BaseException) -> Limit | None:
     """A client, or the agent, may have wrapped the refusal in errors of its own."""
-    text = "".join(traceback.format_exception(error, limit=0))
-    return next((limit for words, limit in _REFUSALS.items() if words in text), None)
+    return limit_named_in("".join(traceback.format_exception(error, limit=0)))
 
 
 def _tasks(dataset: str, given: Sequence[Any]) -> list[Task]:

@@ -7,12 +7,21 @@ import aiohttp
 from skyrl_agent.episode import Limit, Message
 from skyrl_agent.gateway.endpoint import Endpoint
 
+LIMIT_CODES = {Limit.CONTEXT: "skyrl_agent_context_full", Limit.CALLS: "skyrl_agent_episode_over"}
+"""One ends a refusal's message, the only part that every client passes on. OpenAI's own codes would not do: Messages
+has none, and another service of an agent's could send them."""
+
 
 class LimitError(Exception):
     """The episode gets no more replies, and is to be graded as it stands."""
 
     def __init__(self, limit: Limit) -> None:
         self.limit = limit
+
+
+def limit_named_in(text: str) -> Limit | None:
+    """`text` is the body of a refusal, or anything that quotes one."""
+    return next((limit for limit, code in LIMIT_CODES.items() if code in text), None)
 
 
 def patient_client() -> aiohttp.ClientSession:
@@ -31,8 +40,6 @@ async def ask(
             choice = (await response.json())["choices"][0]
             return choice["message"], choice["finish_reason"] == "length"
         text = await response.text(errors="replace")
-    if response.status == 401:
-        raise LimitError(Limit.CALLS)
-    if response.status == 400 and "maximum context length" in text:
-        raise LimitError(Limit.CONTEXT)
+    if limit := limit_named_in(text):
+        raise LimitError(limit)
     raise RuntimeError(f"the gateway answered {response.status}: {text[:400]}")

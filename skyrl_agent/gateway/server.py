@@ -18,9 +18,11 @@ from fastapi.responses import Response
 from starlette.requests import ClientDisconnect
 
 from skyrl_agent.descriptors import allow_many_open_files
+from skyrl_agent.episode import Limit
 from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.gateway import anthropic_messages, openai_chat, openai_responses
 from skyrl_agent.gateway.activity import Activity
+from skyrl_agent.gateway.client import LIMIT_CODES
 from skyrl_agent.gateway.config import GatewayConfig
 from skyrl_agent.gateway.endpoint import Endpoint
 from skyrl_agent.gateway.messages import InvalidRequestError
@@ -65,11 +67,13 @@ class BaseGateway[S: BaseSession](ABC):
         for path, route in _ROUTES.items():
             app.add_route(f"/{{secret}}/v1/{path}", partial(self._serve, route), methods=["POST"])
         app.add_route("/{secret}/v1/models", self._models, methods=["GET"])
+        app.add_route("/{secret}/v1/responses", _no_websockets, methods=["GET"])
         app.add_route("/{secret}/v1/turns/{most:int}", self._limit_turns, methods=["PUT"])
         self._server = _Server(
             uvicorn.Config(
                 app,
                 log_config=None,
+                log_level="error",  # or each request for a WebSocket would print advice to install a library
                 access_log=False,
                 lifespan="off",
                 ws="none",
@@ -145,6 +149,8 @@ class BaseGateway[S: BaseSession](ABC):
             body = await request.body()
             if route.samples and await session.hold() and await request.is_disconnected():
                 raise ClientDisconnect  # its client gave up, and will ask again
+            if not route.samples:
+                session.charge_count(len(body))
             if session.closed.is_set():
                 raise SessionClosedError
             answer = await _while_connected(request, route.answer(session, body, self._model))
@@ -154,7 +160,7 @@ class BaseGateway[S: BaseSession](ABC):
         except (SessionClosedError, ClientDisconnect):
             return _episode_over(route.refusal)
         except ContextOverflowError as error:
-            return _json(route.refusal(error), 400)
+            return _at_limit(Limit.CONTEXT, route.refusal(error), 400)
         except RecursionError:
             return _json(route.refusal(InvalidRequestError("the request is nested too deeply")), 400)
         except InvalidRequestError as error:
@@ -213,7 +219,17 @@ async def _while_connected[T](request: Request, work: Coroutine[Any, Any, T]) ->
 
 def _episode_over(refusal: Callable[[Exception], Json]) -> Response:
     # 401 is the one status that no harness retries.
-    return _json(refusal(SessionClosedError("No running episode has this address.")), 401)
+    return _at_limit(Limit.CALLS, refusal(SessionClosedError("No running episode has this address.")), 401)
+
+
+def _at_limit(limit: Limit, body: Json, status: int) -> Response:
+    body["error"]["message"] += f" [{LIMIT_CODES[limit]}]"
+    return _json(body, status)
+
+
+async def _no_websockets(_: Request) -> Response:
+    """On any other status, Codex tries again for seconds. A proxy may have dropped its `Upgrade` header."""
+    return _json(openai_chat.refusal(InvalidRequestError("WebSockets are not supported; send a POST")), 426)
 
 
 def _json(body: Json, status: int = 200) -> Response:

@@ -22,6 +22,7 @@ from skyrl_agent.inference.engine import Completion, Engine, Request
 from skyrl_agent.tokens import ROOT, TokenTree
 
 _CHARACTERS_PER_TOKEN = 4
+_FREE_COUNTS, _COUNTS_PER_CALL = 200, 10
 
 
 class ContextOverflowError(Exception):
@@ -84,7 +85,7 @@ class BaseSession(ABC):
         self.most_turns = sys.maxsize
         """If the gateway is to hold the turn limit, each call counts as a turn."""
         self._rules = rules
-        self._calls = self._hang_ups = 0
+        self._calls = self._hang_ups = self._counts = 0
 
     @property
     def waiting_for(self) -> str:
@@ -109,6 +110,13 @@ class BaseSession(ABC):
     def count_tokens(self, messages: Sequence[Message], tools: Tools = ()) -> int:
         """The length of the prompt that `reply` would sample from. With no tokenizer at hand, an estimate."""
         return len(json.dumps([list(map(normalized, messages)), tools], ensure_ascii=False)) // _CHARACTERS_PER_TOKEN
+
+    def charge_count(self, size: int) -> None:
+        """Counting tokens takes time from every episode, so a flood of it ends this one. `size` is in bytes."""
+        self._counts += 1 + size // (2 * _CHARACTERS_PER_TOKEN * self._rules.max_seq_len)
+        if not self.closed.is_set() and self._counts > _FREE_COUNTS + _COUNTS_PER_CALL * self._rules.max_calls:
+            self.limit = self.limit or Limit.CALLS
+            self.closed.set()
 
     def fail(self, cause: str) -> None:
         self.failure = self.failure or cause

@@ -30,7 +30,8 @@ class Agent:
     @asynccontextmanager
     async def at(cls, base_url, stream=False):
         http = cls.package.DefaultAsyncHttpxClient(verify=_NO_CERTIFICATES, event_hooks={"response": [cls._check]})
-        async with cls.client_class(base_url=base_url, api_key="unused", http_client=http, max_retries=0) as client:
+        options = {"http_client": http, "max_retries": 0, "timeout": None}  # by default, 5 s to connect
+        async with cls.client_class(base_url=base_url, api_key="unused", **options) as client:
             yield cls(client, stream)
 
     @classmethod

@@ -3,10 +3,13 @@ import re
 import socket
 from dataclasses import replace
 
+import aiohttp
 import openai
 import pytest
 
+from skyrl_agent.episode import Limit
 from skyrl_agent.errors import UserError
+from skyrl_agent.gateway.client import patient_client
 from skyrl_agent.gateway.session import SessionRules
 from skyrl_agent.inference.config import SamplingConfig
 from tests.support.episodes import ask
@@ -21,7 +24,7 @@ async def test_the_openai_client_gets_reasoning_and_tool_calls_under_the_runs_se
     engine = ScriptedEngine(['<think>why</think><tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'])
     async with gateway_for(engine) as gateway:
         with gateway.open(RULES, episode_id="e", seed=0) as (_, endpoint):
-            async with openai.AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key) as client:
+            async with openai.AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key, timeout=None) as client:
                 tools = [{"type": "function", "function": {"name": "f"}}]
                 response = await client.chat.completions.create(
                     model="other", messages=QUESTION, tools=tools, temperature=0, top_p=0.1, max_tokens=2
@@ -98,3 +101,35 @@ async def test_a_port_in_use_names_the_key():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match=r"generator\.gateway"):
         async with gateway_for(ScriptedEngine([]), port=taken.getsockname()[1]):
             pass
+
+
+async def test_a_websocket_is_refused_with_the_status_that_stops_codex_from_retrying(caplog):
+    async with gateway_for(ScriptedEngine([])) as gateway, patient_client() as client:
+        with (
+            gateway.open(RULES, episode_id="e", seed=0) as (_, endpoint),
+            pytest.raises(aiohttp.WSServerHandshakeError) as refused,
+        ):
+            await client.ws_connect(f"{endpoint.base_url}/responses")
+    assert (refused.value.status, caplog.text) == (426, "")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "answered"),
+    [
+        ("messages/count_tokens", {"messages": QUESTION}, 240),
+        ("responses/input_tokens", {"input": "Q", "padding": "x" * 2**17}, 14),
+    ],
+    ids=["many", "long"],
+)
+async def test_a_flood_of_token_counts_ends_its_own_episode_only(path, body, answered):
+    async def count(endpoint):
+        async with client.post(f"{endpoint.base_url}/{path}", json=body) as response:
+            return response.status
+
+    async with gateway_for(ScriptedEngine([])) as gateway, patient_client() as client:
+        with (
+            gateway.open(RULES, episode_id="e", seed=0) as (session, endpoint),
+            gateway.open(RULES, episode_id="other", seed=0) as (_, other),
+        ):
+            assert [await count(endpoint) for _ in range(answered + 1)] == [200] * answered + [401]
+            assert (session.limit, session.failure, await count(other)) == (Limit.CALLS, None, 200)

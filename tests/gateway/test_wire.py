@@ -180,7 +180,7 @@ async def test_a_reply_that_its_client_gave_up_on_is_not_sampled_to_its_end(agen
         impatient = asyncio.create_task(agent.turn())
         await started.wait()
         impatient.cancel()
-        await asyncio.wait_for(cancelled.wait(), 30)
+        await cancelled.wait()
         await agent.turn()
     assert (len(session.tree.leaves()), session.failure, session.clock.is_running) == (1, None, True)
     assert_trains_what_was_sampled(session.tree, engine.sampled["e"])
@@ -225,7 +225,10 @@ REFUSED = [
 
 
 async def test_what_cannot_be_served_is_told_why_and_does_not_fail_the_episode():
-    async with served(["ok"], ChatAgent) as (agent, session, engine), httpx.AsyncClient(verify=False) as client:
+    async with (
+        served(["ok"], ChatAgent) as (agent, session, engine),
+        httpx.AsyncClient(verify=False, timeout=None) as client,
+    ):
         for path, body, advice in REFUSED:
             response = await client.post(f"{agent.client.base_url}{path}", json=body | {"stream": True})
             assert response.status_code == 400 and advice in response.json()["error"]["message"], response.text

@@ -17,7 +17,8 @@ ADDRESS = f"http://127.0.0.1:{PORT}/v1"
 
 # Nothing else of a request's line or headers is passed on.
 _CALL = re.compile(
-    r"(?:GET /v1/(models)|POST /v1/(chat/completions|responses(?:/input_tokens)?|(?:v1/)?messages(?:/count_tokens)?))"
+    r"(?:GET /v1/(models|responses)"
+    r"|POST /v1/(chat/completions|responses(?:/input_tokens)?|(?:v1/)?messages(?:/count_tokens)?))"
     r"(?:\?.*)?"
 )
 # The model's own commands can call too, and must not use up the trainer's memory or descriptors.
@@ -29,21 +30,20 @@ _silent = logging.Logger(__name__, logging.CRITICAL + 1)  # or each malformed re
 
 @asynccontextmanager
 async def routed(listener: socket.socket, base_url: str) -> AsyncIterator[None]:
-    """Serves on `listener` within the block. Then it closes that, and breaks off every call in flight."""
-    with listener:
-        connector = aiohttp.TCPConnector(force_close=True)
-        async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as client:
-            forward = partial(_forward, client, base_url)
-            server = web.Server(forward, handler_cancellation=True, access_log=None, logger=_silent)
-            accepting = asyncio.create_task(_accept(listener, server))
-            try:
-                yield
-            finally:
-                accepting.cancel()
-                for connection in server.connections:
-                    if connection.transport:
-                        connection.transport.abort()
-                await asyncio.wait([accepting])
+    """Serves on `listener` within the block. Then it breaks off every call in flight."""
+    connector = aiohttp.TCPConnector(force_close=True)
+    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as client:
+        forward = partial(_forward, client, base_url)
+        server = web.Server(forward, handler_cancellation=True, access_log=None, logger=_silent)
+        accepting = asyncio.create_task(_accept(listener, server))
+        try:
+            yield
+        finally:
+            accepting.cancel()
+            for connection in server.connections:
+                if connection.transport:
+                    connection.transport.abort()
+            await asyncio.wait([accepting])
 
 
 async def _accept(listener: socket.socket, server: web.Server) -> None:
@@ -59,8 +59,6 @@ async def _accept(listener: socket.socket, server: web.Server) -> None:
 
 
 async def _forward(client: aiohttp.ClientSession, base_url: str, request: web.BaseRequest) -> web.StreamResponse:
-    if request.headers.get("Upgrade", "").lower() == "websocket":
-        return _refusal(426, "Use plain HTTP.")  # on any other status, Codex tries again for seconds
     if not (call := _CALL.fullmatch(f"{request.method} {request.raw_path}")):
         return _refusal(404, "This address leads only to the episode's model.")
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:

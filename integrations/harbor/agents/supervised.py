@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from functools import cache
 from math import inf
 from typing import Any, ClassVar, override
@@ -18,27 +18,27 @@ from skyrl_agent.gateway.endpoint import Endpoint
 from skyrl_agent.integrations.harbor.agents import route
 from skyrl_agent.integrations.harbor.agents.connection import public_address, variables
 from skyrl_agent.integrations.harbor.agents.installation import InstalledIfMissing
-from skyrl_agent.integrations.harbor.agents.supervision import GatewayUnreachableError, Supervisor
+from skyrl_agent.integrations.harbor.agents.public_url import Health, PublicUrl
+from skyrl_agent.integrations.harbor.agents.supervision import URL_OUTAGE, GatewayUnreachableError, Supervisor
 from skyrl_agent.integrations.harbor.sandboxes.listening import Listens
 from skyrl_agent.redaction import REDACTED, secrets_in
 
 _PATIENCE = 60
 _SHORTEST_KEY = 16  # a password such as "postgres" may be a word of the task
-_answering: set[str] = set()
-"""The public URLs that this process has reached the gateway by."""
-_tried: set[str] = set()
 
 
 class Supervised(BaseAgent):
     """Comes before the agent's own class, in the class that `supervised` makes."""
 
     has_route: ClassVar[bool]
-    public_url: ClassVar[str | None]
+    public_url: ClassVar[PublicUrl | None]
     supervisor: Supervisor
 
     @classmethod
     def address_inside(cls, endpoint: Endpoint) -> str | None:
-        return route.ADDRESS if cls.has_route else cls.public_url and public_address(cls.public_url, endpoint)
+        if cls.public_url:
+            return public_address(cls.public_url.url, endpoint)
+        return route.ADDRESS if cls.has_route else None
 
     @classmethod
     @override
@@ -60,22 +60,21 @@ class Supervised(BaseAgent):
     async def setup(self, environment: BaseEnvironment) -> None:
         with self._confined(environment):
             await super().setup(environment)  # type: ignore[safe-super]
-        if self.supervisor.endpoint.closed.is_set():  # a probe, which will not run the agent
-            async with self._routed(environment):
-                pass
+        if self.has_route:  # once for all steps, since an agent that has acted could stand in the way
+            assert isinstance(environment, Listens)
+            self.supervisor.listener = await environment.listen(route.PORT)
 
     @override
     async def run(self, instruction: str, environment: BaseEnvironment, context: AgentContext) -> None:
         supervisor, endpoint = self.supervisor, self.supervisor.endpoint
         seconds = getattr(self, "most_seconds", inf)
-        will_play = not endpoint.closed.is_set()
-        await supervisor.run(self._play(instruction, environment, context), environment, seconds)
-        if supervisor.steps_run >= len(supervisor.time_limits):
-            endpoint.closed.set()  # a public address would go on answering what the agent left running
-        # However it ended: cut off from its model, an agent may crash, give up quietly or retry until its time is up.
-        if will_play and self.public_url in _answering and not await self._try_public_url():
-            supervisor.failure = "generator.gateway.public_url has stopped answering"
-            raise GatewayUnreachableError(supervisor.failure)
+        url = None if endpoint.closed.is_set() else self.public_url
+        async with self._watched(url) if url else nullcontext():
+            await supervisor.run(self._play(instruction, environment, context), environment, seconds)
+            if supervisor.steps_run >= len(supervisor.time_limits):
+                endpoint.closed.set()  # a public address would go on answering what the agent left running
+            if endpoint.closed.is_set():
+                supervisor.close_route()
 
     @override
     def populate_context_post_run(self, context: AgentContext) -> None:
@@ -83,15 +82,12 @@ class Supervised(BaseAgent):
             super().populate_context_post_run(context)
 
     async def _play(self, instruction: str, environment: BaseEnvironment, context: AgentContext) -> None:
-        endpoint = self.supervisor.endpoint
+        endpoint, listener = self.supervisor.endpoint, self.supervisor.listener
         # Most of these agents have no limit of their own, so the gateway holds it.
         turns = endpoint.max_turns * max(1, len(self.supervisor.time_limits))
         await _has_replied(endpoint, turns)
-        if self.public_url and self.public_url not in _tried:
-            _tried.add(self.public_url)
-            await self._try_public_url()
         try:
-            async with self._routed(environment):
+            async with route.routed(listener, endpoint.base_url) if listener else nullcontext():
                 with self._confined(environment):
                     await super().run(instruction, environment, context)  # type: ignore[safe-super]
         except Exception:
@@ -100,26 +96,17 @@ class Supervised(BaseAgent):
         if not await _has_replied(endpoint, turns):
             raise RuntimeError(f"{self.name()} ended without calling the model")
 
-    async def _try_public_url(self) -> bool:
-        """Not every machine can reach its own public address, so only a change says anything."""
-        assert self.public_url
-        endpoint = self.supervisor.endpoint
-        with suppress(GatewayUnreachableError), endpoint.clock.stopped():
-            await _ask("GET", f"{public_address(self.public_url, endpoint)}/models", seconds=10)
-            _answering.add(self.public_url)
-            return True
-        return False
-
     @asynccontextmanager
-    async def _routed(self, environment: BaseEnvironment) -> AsyncIterator[None]:
-        endpoint = self.supervisor.endpoint
-        async with AsyncExitStack() as stack:
-            if self.has_route:
-                assert isinstance(environment, Listens)
-                with endpoint.clock.stopped():
-                    listener = await environment.listen(route.PORT)
-                await stack.enter_async_context(route.routed(listener, endpoint.base_url))
+    async def _watched(self, url: PublicUrl) -> AsyncIterator[None]:
+        """How the agent ended does not count: cut off, it may crash, give up or hang, and the model can feign each."""
+        async with url.watched():
+            before = url.times_gone
             yield
+            if await url.health() is Health.AILING:
+                self.supervisor.ailing_url = url
+        if url.times_gone > before:
+            self.supervisor.failure = URL_OUTAGE
+            raise GatewayUnreachableError(URL_OUTAGE)
 
     @contextmanager
     def _confined(self, environment: BaseEnvironment) -> Iterator[None]:
@@ -153,21 +140,18 @@ class Supervised(BaseAgent):
 def supervised(agent: type[BaseAgent], has_route: bool, public_url: str | None) -> type[Supervised]:
     """Harbor makes an agent from an import path, so the class gets a name in this module."""
     name = f"Supervised{agent.__name__}{supervised.cache_info().currsize}"
-    values = {"has_route": has_route, "public_url": None if has_route else public_url, "__module__": __name__}
+    url = PublicUrl(public_url) if public_url and not has_route else None
+    values = {"has_route": has_route, "public_url": url, "__module__": __name__}
     installation = (InstalledIfMissing,) if issubclass(agent, BaseInstalledAgent) else ()
     globals()[name] = made = type(name, (Supervised, *installation, agent), values)
     return made
 
 
 async def _has_replied(endpoint: Endpoint, turns: int) -> bool:
-    with endpoint.clock.stopped():
-        return bool((await _ask("PUT", f"{endpoint.base_url}/turns/{turns}", _PATIENCE))["has_replied"])
-
-
-async def _ask(method: str, url: str, seconds: float) -> Any:
+    url, timeout = f"{endpoint.base_url}/turns/{turns}", aiohttp.ClientTimeout(_PATIENCE)
     try:
-        async with aiohttp.request(method, url, timeout=aiohttp.ClientTimeout(seconds)) as answer:
-            answer.raise_for_status()
-            return await answer.json()
+        with endpoint.clock.stopped():
+            async with aiohttp.request("PUT", url, timeout=timeout, raise_for_status=True) as answer:
+                return bool((await answer.json())["has_replied"])
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         raise GatewayUnreachableError(type(error).__name__) from None  # its text would hold the address

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import socket
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,15 @@ from harbor.environments.base import BaseEnvironment
 
 from skyrl_agent.episode import Limit
 from skyrl_agent.gateway.endpoint import Endpoint
+from skyrl_agent.integrations.harbor.agents.public_url import PublicUrl
 from skyrl_agent.integrations.harbor.sandboxes.status import ReportsLoss, SandboxLostError
 
 litellm.suppress_debug_info = True  # or it prints a banner for every refused call
 
 LITELLM_ARGUMENTS = {"timeout": 86_400, "num_retries": 0}
 """The agent's clock decides how long a call may take, and the generator what is tried again."""
+
+URL_OUTAGE = "generator.gateway.public_url has stopped answering"
 
 # Of Python, httpx and aiohttp.
 _CONNECTION_ERRORS = {"ConnectionError", "TransportError", "ClientConnectionError", "ClientPayloadError"}
@@ -40,6 +44,10 @@ class Supervisor:
     """What the harness raised."""
     failure: str | None = None
     """Set if that cannot have been the model's doing."""
+    listener: socket.socket | None = None
+    """Of the sandbox's route."""
+    ailing_url: PublicUrl | None = None
+    """Set if it did not answer when a step ended, which the agent may have caused."""
     _deadline: float = math.inf
 
     @property
@@ -50,6 +58,14 @@ class Supervisor:
     @property
     def has_run(self) -> bool:
         return self.steps_run > 0
+
+    def close_route(self) -> None:
+        if self.listener:
+            self.listener.close()
+
+    async def late_failure(self) -> str | None:
+        """One that can be told from the model's doing only once the sandbox is gone."""
+        return URL_OUTAGE if self.ailing_url and not await self.ailing_url.recovers() else None
 
     async def run(
         self, harness: Coroutine[Any, Any, Limit | None], sandbox: BaseEnvironment, at_most: float = math.inf

@@ -181,14 +181,20 @@ async def test_an_agent_that_runs_out_of_time_is_graded_and_its_tools_end(world,
     await until(lambda: have_ended(tmp_path / "pids"))
 
 
-async def test_the_wait_for_new_weights_is_not_the_agents_time(world):
-    turn = Turn()
-    playing = asyncio.create_task(play(world, task("answer", timeout={"agent": 2}), ["42"], turn=turn))
-    await asyncio.sleep(3)
+async def test_the_wait_for_new_weights_is_not_the_agents_time(world, monkeypatch):
+    """The gateway's time passes only in that wait. A timer of verifiers' own would run on the real clock."""
+    turn, wall, held = Turn(), SimpleNamespace(now=0.0, monotonic=lambda: wall.now), asyncio.Event()
+    for module in ("endpoint", "session"):
+        monkeypatch.setattr(f"skyrl_agent.gateway.{module}.time", wall)
+    monkeypatch.setattr(turn.may_sample, "wait", lambda wait=turn.may_sample.wait: held.set() or wait())
+    playing = asyncio.create_task(play(world, task("answer", timeout={"agent": 1}), ["42"], turn=turn))
+    await held.wait()
+    wall.now = 1000
+    await asyncio.sleep(2)
     turn.may_sample.set()
     episode = await playing
     assert (episode.outcome, episode.reward) == (Outcome.COMPLETED, 0.75)
-    assert episode.verdict.times["queue"] > 0
+    assert episode.verdict.times["queue"] >= 1000
 
 
 @pytest.mark.parametrize(
@@ -224,6 +230,17 @@ async def test_a_gateway_error_that_the_harness_swallows_is_no_zero(world):
         verdict = await world.environment.play(task("streaming"), endpoint)
     assert verdict.outcome is Outcome.FAILED
     assert "404" in verdict.error
+
+
+async def test_an_overflow_is_known_by_its_code_and_not_its_words(world):
+    async def refuse(_):
+        return web.json_response({"error": {"message": "maximum context length"}}, status=400)
+
+    app = web.Application()
+    app.router.add_post("/v1/chat/completions", refuse)
+    async with Server(app) as server:
+        endpoint = Endpoint(str(server.make_url("/v1")), "policy", 1024, 64, 1)
+        assert (await world.environment.play(task("streaming"), endpoint)).outcome is Outcome.FAILED
 
 
 async def test_a_simulated_user_has_its_own_model_and_is_not_trained(world):

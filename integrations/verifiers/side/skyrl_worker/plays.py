@@ -18,6 +18,7 @@ type Json = dict[str, Any]
 
 EPISODE_OVER = "episode_over"
 OUT_OF_TIME = "agent_timeout"
+_CONTEXT_FULL = "skyrl_agent_context_full"  # as in gateway/client.py, which this process cannot import
 
 
 class Play(vf.Client):
@@ -113,7 +114,7 @@ class Play(vf.Client):
             self._fail(f"the gateway could not be reached: {type(error).__name__}")
         if status == 401:
             _end(trace, EPISODE_OVER)
-        if status == 400 and "maximum context length" in text:
+        if status == 400 and _CONTEXT_FULL in text:
             _end(trace, "max_total_tokens")
         if status != 200:
             self._fail(f"the gateway answered {status}: {text}", is_retryable=status != 400)

@@ -4,11 +4,14 @@ import pytest
 
 from skyrl_agent.episode import Limit, Outcome
 from skyrl_agent.errors import UserError
+from skyrl_agent.integrations.harbor.agents.route import PORT
 from skyrl_agent.integrations.harbor.environment import HarborEnvironment
+from skyrl_agent.integrations.harbor.sandboxes.local.environment import LocalSandbox
 from tests.support.tasks import write_task
 
 SOLVE = "echo 42 > answer"
 ONCE = "generator.retries.max_attempts=1"
+LONG_REPLIES = "generator.sampling_params.max_generate_length=4096"
 NEW_PYTHON_HOOK = "mkdir -p /usr/lib/python3/dist-packages; echo > /usr/lib/python3/dist-packages/sitecustomize.py"
 
 
@@ -69,12 +72,33 @@ async def test_breaking_tests_that_use_an_installed_program_scores_zero(play, co
     assert (episode.outcome, episode.reward) == (Outcome.COMPLETED, 0)
 
 
-async def test_each_step_of_a_task_has_the_route(play, command, tmp_path):
+@pytest.fixture
+def two_steps(tmp_path):
     for name in ("one", "two"):
         write_task(tmp_path / "my task é/steps" / name, instruction=f"Step {name}.")
-    steps = "[[steps]]\nname = 'one'\n[[steps]]\nname = 'two'"
-    episode, engine = await play(command(), ["true", "done", SOLVE, "done"], "generator.max_turns=2", toml=steps)
+    return "[[steps]]\nname = 'one'\n[[steps]]\nname = 'two'"
+
+
+@pytest.mark.parametrize("where", ["local", pytest.param("docker", marks=pytest.mark.long)], indirect=True)
+async def test_each_step_has_the_route_though_the_agent_left_a_process_to_take_its_port(
+    play, command, where, two_steps
+):
+    squat = f"import socket, time; held = socket.create_server(('127.0.0.1', {PORT})); time.sleep(999)"
+    script = [f'(until python3 -c "{squat}"; do sleep 0.02; done) &> /dev/null &', "done", SOLVE, "done"]
+    episode, engine = await play(command(), script, *where, LONG_REPLIES, "generator.max_turns=2", toml=two_steps)
     assert (episode.outcome, episode.reward, len(engine.requests)) == (Outcome.COMPLETED, 0.5, 4)
+
+
+@pytest.mark.parametrize(("works", "reward"), [(0, None), (1, 0.5)], ids=["at once", "after the first step"])
+async def test_a_fault_in_making_routes_is_never_a_zero(play, command, two_steps, monkeypatch, works, reward):
+    async def broken(*_):
+        raise OSError("too many open files")
+
+    listens = iter([LocalSandbox.listen] * works)
+    monkeypatch.setattr(LocalSandbox, "listen", lambda *arguments: next(listens, broken)(*arguments))
+    episode, _ = await play(command(), ["done", SOLVE, "done"], ONCE, toml=two_steps)
+    assert episode.reward == reward
+    assert works or "too many open files" in episode.verdict.error
 
 
 async def test_a_stop_text_that_is_not_utf8_never_reaches_the_engine(play, command):

@@ -6,15 +6,27 @@ import socket
 from contextlib import suppress
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from skyrl_agent.episode import Limit, Outcome
 from skyrl_agent.errors import UserError
+from skyrl_agent.gateway.client import LIMIT_CODES
+from skyrl_agent.integrations.harbor.agents import public_url
+from skyrl_agent.integrations.harbor.agents.public_url import Health, PublicUrl
 from skyrl_agent.integrations.harbor.environment import HarborEnvironment
 from tests.support.daytona import daytona_cloud
 from tests.support.modal import modal_cloud
 from tests.support.tasks import write_task
 
 on_daytona = pytest.mark.parametrize("cloud", ["daytona"], indirect=True)
+ONCE = "generator.retries.max_attempts=1"
+
+
+@pytest.fixture(autouse=True)
+def prompt_probes(monkeypatch):
+    for name, seconds in {"_INTERVAL": 0.1, "_RECOVERY_SECONDS": 0, "_PATIENCE": 300}.items():
+        monkeypatch.setattr(public_url, name, seconds)
 
 
 @pytest.fixture(params=["daytona", "modal"])
@@ -31,6 +43,7 @@ class Tunnel:
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.port = self.listener.getsockname()[1]
         self.is_down = False
+        self.refusal, self.refused = lambda: None, 0  # a status, in place of the gateway's answer
         self.overrides = [f"generator.gateway.public_url=http://127.0.0.1:{self.port}/", "generator.gateway.port=1"]
         boot = cloud.boot
 
@@ -50,6 +63,12 @@ class Tunnel:
                     target.write(data)
             target.close()
 
+        if status := self.refusal():
+            await reader.read(2**16)
+            writer.write(b"HTTP/1.1 %d No\r\nContent-Length: 0\r\n\r\n" % status)
+            writer.close()
+            self.refused += 1
+            return
         back, forth = await asyncio.open_connection("127.0.0.1", self.gateways[0].url.rpartition(":")[2])
         await asyncio.gather(copy(reader, forth), copy(back, writer))
 
@@ -77,15 +96,79 @@ async def test_it_calls_the_public_url_within_its_turns_and_no_file_keeps_the_se
 
 
 @on_daytona
-@pytest.mark.parametrize("ending", ["", "; true"], ids=["it crashes", "it gives up quietly"])
+@pytest.mark.parametrize(
+    "ending", [pytest.param("", marks=pytest.mark.long), "; true"], ids=["it crashes", "it gives up quietly"]
+)
 async def test_a_tunnel_that_breaks_fails_the_episode_and_is_no_zero(play, command, cloud, tunnel, ending):
     def script(*_):
         tunnel.is_down = True
         return "true"
 
-    overrides = [*cloud.overrides, *tunnel.overrides, "generator.retries.max_attempts=1"]
+    overrides = [*cloud.overrides, *tunnel.overrides, ONCE]
     episode, _ = await play(command(command().line + ending), script, *overrides, on_gateway=tunnel.gateways.append)
     assert (episode.outcome, "public_url has stopped answering" in episode.verdict.error) == (Outcome.FAILED, True)
+
+
+@on_daytona
+@pytest.mark.parametrize(
+    "status",
+    [pytest.param(429, marks=pytest.mark.long), 503],
+    ids=["throttled for good", "overloaded while the sandbox lives"],
+)
+async def test_what_a_flood_can_do_to_the_tunnel_is_graded(play, command, cloud, tunnel, status):
+    def script(*_):
+        tunnel.refusal = lambda: status if status == 429 or cloud.live else None
+        return "true"
+
+    overrides = [*cloud.overrides, *tunnel.overrides, ONCE]
+    episode, _ = await play(command(), script, *overrides, on_gateway=tunnel.gateways.append)
+    assert (episode.outcome, episode.reward) == (Outcome.COMPLETED, 0)
+    assert "exited with 1" in episode.verdict.error
+
+
+@on_daytona
+async def test_a_tunnel_that_was_gone_for_a_while_fails_the_episode(play, command, cloud, tunnel):
+    async def script(*_):
+        tunnel.refusal = lambda: 404
+        while tunnel.refused < 2:  # by the second, the first has been read
+            await asyncio.sleep(0.02)
+        tunnel.refusal = lambda: None
+        return "done"
+
+    overrides = [*cloud.overrides, *tunnel.overrides, ONCE]
+    episode, _ = await play(command(), script, *overrides, on_gateway=tunnel.gateways.append)
+    assert (episode.outcome, "public_url has stopped answering" in episode.verdict.error) == (Outcome.FAILED, True)
+
+
+async def test_only_a_url_that_has_answered_can_be_out_and_it_gets_time_to_recover(monkeypatch):
+    answers = []
+
+    async def answer(_):
+        return web.Response(**answers.pop(0))
+
+    async def health(**response):
+        answers.append(response)
+        return await url.health()
+
+    ours = {"status": 401, "text": LIMIT_CODES[Limit.CALLS]}
+    async with RawTestServer(answer) as server:
+        stranger, url = (PublicUrl(f"http://127.0.0.1:{server.port}") for _ in range(2))
+        answers += [{"status": 404}, ours]
+        async with stranger.watched():
+            assert (await stranger.health(), stranger.times_gone) == (Health.NO_OUTAGE, 0)
+        async with url.watched():
+            pass
+        assert await health(status=429) is Health.NO_OUTAGE
+        assert await health(status=403) is await health(status=503, headers={"Retry-After": "9"}) is Health.NO_OUTAGE
+        assert await health(status=502) is await health(status=200, text="Offline") is Health.AILING
+        assert await health(status=530) is Health.GONE
+        monkeypatch.setattr(public_url, "_RECOVERY_SECONDS", 300)
+        answers += [{"status": 503}, {"status": 503}, ours]
+        assert await url.recovers()
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        url.url = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
+        assert (await url.health(), url.times_gone) == (Health.GONE, 2)
 
 
 @on_daytona

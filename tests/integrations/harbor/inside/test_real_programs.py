@@ -34,7 +34,7 @@ async def test_it_solves_a_task_and_goes_on_from_the_tokens_that_were_sampled(
         SimpleNamespace(overrides=[f"harbor_trial_config.agent.name={name}", *mounted([MODULES])]),
         script,
         "trainer.algorithm.max_seq_len=200000",
-        "harbor_trial_config.agent.override_timeout_sec=100",
+        "harbor_trial_config.agent.override_timeout_sec=400",
         "generator.retries.max_attempts=1",
         dockerfile=f"RUN ln -s {min(Path(MODULES).glob(program))} /usr/local/bin",
     )

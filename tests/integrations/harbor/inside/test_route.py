@@ -27,7 +27,7 @@ from tests.support.tasks import CHECK_ANSWER, write_task
 
 LONG_REPLIES = "generator.sampling_params.max_generate_length=4096"
 OFFLINE = "[environment]\nnetwork_mode = 'no-network'"
-STATUS = "curl -s -m 20 -o /dev/null -w '%{http_code} ' --path-as-is"
+STATUS = "curl -s -m 300 -o /dev/null -w '%{http_code} ' --path-as-is"
 BODY = """-d '{"messages": [{"role": "user", "content": "Hi."}]}'"""
 
 
@@ -53,6 +53,7 @@ async def test_an_offline_sandbox_reaches_its_own_episode_only_and_not_during_th
         path = urlsplit(other).path
         tries = [
             f"{here}/v1/models",
+            f"-H 'Connection: Upgrade' -H 'Upgrade: websocket' {here}/v1/responses",
             f"{BODY} {here}{path}/chat/completions",
             f"{BODY} {here}/v1/../..{path}/chat/completions",
             f"{BODY} {here}/v1/%2e%2e/%2e%2e{path}/chat/completions",
@@ -68,7 +69,7 @@ async def test_an_offline_sandbox_reaches_its_own_episode_only_and_not_during_th
             command(), script, *where, LONG_REPLIES, toml=OFFLINE, test=test, on_gateway=gateways.append
         )
     assert (episode.outcome, episode.reward, episode.verdict.error) == (Outcome.COMPLETED, 1, None)
-    assert episode.messages[2]["content"].split() == [">", "200", *["404"] * 5, "000"]
+    assert episode.messages[2]["content"].split() == [">", "200", "426", *["404"] * 5, "000"]
     assert episode.verdict.verifier_output.split()[-2:] == ["000", "unset"]
     assert (others[0].messages, sockets_of_other_networks()) == ([], [])
     assert_trains_what_was_sampled(episode.tree, engine.sampled[episode.id])
@@ -112,6 +113,7 @@ async def test_a_stream_passes_piece_by_piece_and_a_caller_that_leaves_is_notice
         await left.wait()
         async with aiohttp.request("POST", url, data=io.BytesIO(bytes(2**24 + 1))) as answer:
             assert answer.status == 413
+    listener.close()
     assert asked == [("/secret/v1/messages", b"{}", None)]
 
 

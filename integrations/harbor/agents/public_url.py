@@ -1,0 +1,89 @@
+"""Tells an outage of the public URL from what an agent can do to it by flooding it."""
+
+import asyncio
+import errno
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from enum import Enum, auto
+from http import HTTPStatus
+
+import aiohttp
+
+from skyrl_agent.gateway.client import limit_named_in
+
+_INTERVAL = 5
+_PATIENCE = 10
+_RECOVERY_SECONDS = 60  # a rate limit is usually by the minute
+_THROTTLED = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.FORBIDDEN)
+_NO_TUNNEL = (HTTPStatus.NOT_FOUND, 530)  # the second is Cloudflare's
+
+
+class Health(Enum):
+    NO_OUTAGE = auto()
+    """It answers, or throttles, or has never answered: not every machine can reach its own public address."""
+    AILING = auto()
+    """A timeout, a broken connection or a proxy's error, which a flood can cause too."""
+    GONE = auto()
+    """Nothing listens, or the provider knows no such tunnel."""
+
+
+class PublicUrl:
+    """Shared by the episodes of a process."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.times_gone = 0
+        self._is_tried = self._has_answered = False
+        self._watchers = 0
+        self._watching: asyncio.Task[None]
+
+    @asynccontextmanager
+    async def watched(self) -> AsyncIterator[None]:
+        """While anyone is within this block, `times_gone` is kept up to date."""
+        if not self._is_tried:
+            await self._probe()
+            self._is_tried = True
+        if not self._watchers:
+            self._watching = asyncio.create_task(self._watch())
+        self._watchers += 1
+        try:
+            yield
+        finally:
+            self._watchers -= 1
+            if not self._watchers:
+                self._watching.cancel()
+
+    async def health(self) -> Health:
+        return await self._probe() if self._has_answered else Health.NO_OUTAGE
+
+    async def recovers(self) -> bool:
+        """Ask once the sandbox is gone, and with it any flood of its agent's."""
+        now = asyncio.get_running_loop().time
+        deadline = now() + _RECOVERY_SECONDS
+        while True:
+            is_last = now() >= deadline
+            if (is_back := await self._probe() is Health.NO_OUTAGE) or is_last:
+                return is_back
+            await asyncio.sleep(_INTERVAL)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_INTERVAL)
+            await self._probe()
+
+    async def _probe(self) -> Health:
+        """Asks for an episode that does not exist, and knows the gateway by its refusal."""
+        timeout = aiohttp.ClientTimeout(_PATIENCE)
+        try:
+            async with aiohttp.request("GET", f"{self.url}/probe/v1/models", timeout=timeout) as answer:
+                is_ours = limit_named_in(await answer.text(errors="replace")) is not None
+            self._has_answered |= is_ours
+            if is_ours or answer.status in _THROTTLED or "Retry-After" in answer.headers:
+                return Health.NO_OUTAGE
+            is_gone = answer.status in _NO_TUNNEL
+        except (aiohttp.ClientError, TimeoutError) as error:
+            is_gone = getattr(error, "errno", None) == errno.ECONNREFUSED
+        if not self._has_answered:
+            return Health.NO_OUTAGE
+        self.times_gone += is_gone
+        return Health.GONE if is_gone else Health.AILING
