@@ -10,6 +10,7 @@ from tests.support.scripted import ScriptedEngine, gateway_for
 from tests.support.tasks import write_task
 
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+IDLE = "harbor_trial_config.agent.kwargs.return_when_idle=true"  # with a long duration, Terminus sees all the output
 
 
 class Harness:

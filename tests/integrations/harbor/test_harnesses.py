@@ -11,6 +11,8 @@ from transformers import AutoTokenizer
 
 from skyrl_agent.episode import Limit, Outcome, Verdict
 from skyrl_agent.integrations.harbor.agents.options import TerminusOptions
+from tests.integrations.harbor.conftest import IDLE
+from tests.support.leaps import leaping
 from tests.support.models import REAL_MODEL
 from tests.support.scripted import Cut, assert_trains_what_was_sampled
 
@@ -23,8 +25,9 @@ async def test_many_turns_act_on_real_output_and_train_as_one_sequence(play, har
     def count_up(prompt, call):
         if call == 0:
             return harness.run("echo value=$(cat seed)", seconds=1)
-        value = int(re.findall(r"value=(\d+)", prompt)[-1])
-        if value == 42:
+        if not (values := re.findall(r"value=(\d+)", prompt)):  # Terminus's shell is slow to start
+            return harness.run("true", seconds=1)
+        if (value := int(values[-1])) == 42:
             return harness.finish()
         return "<think>add one</think>" + harness.run(f"echo {value + 1} > answer; echo value=$(cat answer)")
 
@@ -61,17 +64,18 @@ async def test_a_reply_that_is_cut_by_length_and_asked_again_trains_once(play, h
 @only("json")
 @pytest.mark.parametrize("threshold", [3000, 0], ids=["ahead of time", "on overflow"])
 async def test_when_terminus_summarizes_every_token_trains_in_its_true_context(play, harness, threshold):
-    def script(prompt, _):
+    def script(prompt, call):
         request = prompt.rpartition("<|im_start|>user")[2]
         if "Here are the answers" in request or "Are you sure" in request:
-            return harness.run("echo 42 > answer", seconds=1, done=True)
+            return harness.run("echo 42 > answer", seconds=60, done=True)
         if any(words in request for words in ("hand off your work", "picking up work", "a few questions for you")):
             return "Some prose."
-        return harness.run("yes $RANDOM one two three four five six seven eight nine ten | head -35")
+        return harness.run(f"yes {10000 + call} one two three four five six seven eight nine ten | head -35", 60)
 
     episode, engine = await play(
         harness,
         script,
+        IDLE,
         "trainer.algorithm.max_seq_len=5500",
         f"harbor_trial_config.agent.kwargs.proactive_summarization_threshold={threshold}",
         tokenizer=AutoTokenizer.from_pretrained(REAL_MODEL),  # Terminus estimates lengths for a real vocabulary
@@ -87,14 +91,15 @@ async def test_when_terminus_summarizes_every_token_trains_in_its_true_context(p
     ("limit", "settings", "command"),
     [
         (Limit.TURNS, ["generator.max_turns=3"], "true"),
-        (Limit.TIME, ["harbor_trial_config.agent.override_timeout_sec=3"], "sleep 100"),
+        (Limit.TIME, ["harbor_trial_config.agent.override_timeout_sec=25"], "sleep 100"),
         (Limit.CONTEXT, ["trainer.algorithm.max_seq_len=5500"], "seq 100000 100300 | xargs"),
     ],
 )
 async def test_an_agent_that_runs_into_a_limit_is_still_graded(play, harness, limit, settings, command):
     script = [harness.run("echo 42 > answer", seconds=1), harness.run(command, 60 if limit is Limit.TIME else 0.3)]
     settings = settings + ["harbor_trial_config.agent.kwargs.enable_summarize=false"] * harness.is_terminus
-    episode, _ = await play(harness, script, *settings)
+    async with leaping(25, once_running="sleep 100"):
+        episode, _ = await play(harness, script, *settings)
     assert episode.verdict == Verdict.graded(1, limit=limit, verifier_output="checked the answer\n")
 
 
@@ -107,8 +112,10 @@ async def test_the_budget_of_calls_ends_terminus_asking_again_for_ever(play, har
 @only("text")
 async def test_a_slow_command_is_cut_and_errors_reach_the_model_in_order(play, harness):
     script = [harness.run("echo one; echo two >&2; echo three; sleep 100"), harness.finish()]
-    _, engine = await play(harness, script, "harbor_trial_config.agent.kwargs.command_timeout_sec=1")
+    async with leaping(20, once_running="sleep 100"):
+        _, engine = await play(harness, script, "harbor_trial_config.agent.kwargs.command_timeout_sec=20")
     assert "<returncode>124</returncode>\n<output>\none\ntwo\nthree\n" in engine.prompts()[1]
+    assert "killed after 20 seconds" in engine.prompts()[1]
 
 
 @only("text")

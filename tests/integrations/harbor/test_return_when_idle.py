@@ -7,9 +7,9 @@ import pytest
 
 from skyrl_agent.integrations.harbor.agents.terminal import Terminal
 from skyrl_agent.rollout.generator import Generator
+from tests.integrations.harbor.conftest import IDLE
 
 pytestmark = pytest.mark.parametrize("harness", ["json"], indirect=True)
-IDLE = "harbor_trial_config.agent.kwargs.return_when_idle=true"
 
 
 def typed(keys, seconds):

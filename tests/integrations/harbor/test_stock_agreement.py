@@ -21,13 +21,14 @@ CASES = {
     "right": ("echo 42 > answer", 1, {}),
     "wrong": ("echo 41 > answer", 0, {}),
     "partial": ("touch a", 0.5, {"test": REWARD.format("[ -e /app/a ] && echo '{\"reward\": 0.5}'", "json")}),
-    "out-of-time": ("echo 42 > answer; sleep 99", 1, {"toml": "[agent]\ntimeout_sec = 8\n"}),
+    # Stock Harbor's first call to the model takes a second or two, and must fit in this limit on a busy machine too.
+    "out-of-time": ("echo 42 > answer; sleep 99", 1, {"toml": "[agent]\ntimeout_sec = 20\n"}),
     "service": (
-        "(while sleep 0.1; do [ -e ping ] && echo 1 > pong; done &)",
+        "(until [ -e ping ]; do sleep 0.1; done; echo 1 > pong) &",
         1,
         {
             "test": REWARD.format(
-                "touch /app/ping; for i in {1..50}; do [ -s /app/pong ] || sleep 0.1; done; cat /app/pong", "txt"
+                "touch /app/ping; for i in {1..600}; do [ -s /app/pong ] || sleep 0.1; done; cat /app/pong", "txt"
             )
         },
     ),

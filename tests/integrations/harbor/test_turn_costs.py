@@ -19,6 +19,7 @@ from skyrl_agent.integrations.harbor.agents.terminus import Terminus
 from skyrl_agent.integrations.harbor.sandboxes.local.environment import LocalSandbox
 from skyrl_agent.runs.episodes import write_episodes
 from skyrl_agent.runs.journal import Journal
+from tests.integrations.harbor.conftest import IDLE
 from tests.support.models import REAL_MODEL
 from tests.support.scripted import Cut, ScriptedEngine, gateway_for
 
@@ -62,12 +63,12 @@ async def test_a_turn_takes_two_commands_and_the_trajectory_is_written_once(play
 @terminus
 async def test_the_stored_size_of_an_episode_is_linear_in_its_turns(play, harness, tmp_path):
     script, tokenizer = (
-        [harness.run("head -c 450 /dev/urandom | base64", 0.1)],
+        [harness.run("head -c 450 /dev/urandom | base64", 60)],
         AutoTokenizer.from_pretrained(REAL_MODEL),
     )
     sizes = []
     for turns in (8, 18, 28):
-        episode, _ = await play(harness, script, f"generator.max_turns={turns}", tokenizer=tokenizer)
+        episode, _ = await play(harness, script, IDLE, f"generator.max_turns={turns}", tokenizer=tokenizer)
         write_episodes(parquet := tmp_path / f"{turns}.parquet", [Group(episode.task, [episode])], 1, "train")
         await Journal(journal := tmp_path / f"journal-{turns}").add(episode, 0)
         sizes.append((parquet.stat().st_size, next(journal.iterdir()).stat().st_size))

@@ -9,10 +9,12 @@ import pytest
 
 from skyrl_agent.episode import Outcome
 from skyrl_agent.integrations.harbor.sandboxes.local.commands import Commands
+from tests.support.leaps import leaping
 from tests.support.scripted import Cut
 
 both = pytest.mark.parametrize("harness", ["json", "tool_calls"], indirect=True)
 one = pytest.mark.parametrize("harness", ["text"], indirect=True)
+TESTS_LIMIT = "[verifier]\ntimeout_sec = 60"
 INSIDE_ONLY = '[ "$(</proc/1/comm)" = cat ] && '  # the sandbox's init, so that a mistake here cannot reach the host
 
 
@@ -39,7 +41,6 @@ async def test_a_cut_reply_that_crashes_the_xml_parser_is_graded(play, harness):
 @pytest.mark.parametrize(
     "sabotage",
     [
-        "mkfifo answer",  # the tests hang on it
         "rm -r /logs; touch /logs",
         "touch /tests",
         "mkdir /logs/verifier/reward.txt",
@@ -48,7 +49,14 @@ async def test_a_cut_reply_that_crashes_the_xml_parser_is_graded(play, harness):
     ],
 )
 async def test_breaking_the_tests_scores_zero(play, harness, sabotage):
-    episode, _ = await play(harness, [harness.run(sabotage), harness.finish()], toml="[verifier]\ntimeout_sec = 4")
+    episode, _ = await play(harness, [harness.run(sabotage), harness.finish()], toml=TESTS_LIMIT)
+    assert (episode.reward, episode.attempts) == (0, 1)
+
+
+@one
+async def test_hanging_the_tests_scores_zero(play, harness):
+    async with leaping(60, once_running="cat /app/answer"):
+        episode, _ = await play(harness, [harness.run("mkfifo answer"), harness.finish()], toml=TESTS_LIMIT)
     assert (episode.reward, episode.attempts) == (0, 1)
 
 

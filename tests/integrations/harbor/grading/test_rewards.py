@@ -7,6 +7,7 @@ from skyrl_agent.integrations.harbor import time_limits
 from skyrl_agent.integrations.harbor.grading.outages import download_failure
 from skyrl_agent.integrations.harbor.sandboxes.local.environment import LocalSandbox
 from tests.integrations.harbor.conftest import Harness
+from tests.support.leaps import leaping
 
 local = pytest.mark.parametrize("sandbox", ["local"], indirect=True)
 
@@ -159,21 +160,24 @@ async def test_each_step_of_a_task_is_played_and_graded_and_never_sees_the_tests
 @pytest.mark.parametrize(("second", "reward"), [("mkfifo two", 0.5), ("ln -s /tests/x two", 0)])
 async def test_breaking_a_later_steps_tests_does_not_drop_it_from_the_mean(play, harness, sandbox, second, reward):
     script = [harness.run("echo 42 > one"), harness.finish(), harness.run(second), harness.finish()]
-    episode, _ = await play(harness, script, **two_steps("[steps.verifier]\ntimeout_sec = 3"))
+    async with leaping(60, once_running="cat /app/two"):
+        episode, _ = await play(harness, script, **two_steps("[steps.verifier]\ntimeout_sec = 60"))
     assert (episode.reward, episode.attempts) == (reward, 1)
 
 
 @local
 async def test_an_agent_that_hangs_harbors_commands_between_steps_scores_zero(play, harness, sandbox, monkeypatch):
-    monkeypatch.setattr(time_limits, "INSPECTION_SECONDS", 5)
+    monkeypatch.setattr(time_limits, "INSPECTION_SECONDS", 60)
     hang = "mkdir -p /usr/local/bin; cd /usr/local/bin; echo 'exec sleep 1000' > chmod; /bin/chmod +x chmod"
     script = [harness.run(hang), harness.finish()]
-    episode, _ = await play(harness, script, **two_steps('[steps.verifier]\nenvironment_mode = "separate"'))
+    async with leaping(60, once_running="sleep 1000"):
+        episode, _ = await play(harness, script, **two_steps('[steps.verifier]\nenvironment_mode = "separate"'))
     assert (episode.reward, episode.attempts, "hung between phases" in episode.verdict.error) == (0, 1, True)
 
 
 @local
 async def test_a_step_that_runs_out_of_time_ends_the_agent_and_all_are_graded(play, harness, sandbox):
-    script = [harness.run("echo 42 > two; sleep 20")]
-    episode, engine = await play(harness, script, **two_steps("[steps.agent]\ntimeout_sec = 3"))
+    script = [harness.run("echo 42 > two; sleep 100")]
+    async with leaping(25, once_running="sleep 100"):  # less than a command may take
+        episode, engine = await play(harness, script, **two_steps("[steps.agent]\ntimeout_sec = 25"))
     assert (episode.reward, episode.verdict.limit, len(engine.requests)) == (0.5, Limit.TIME, 1)

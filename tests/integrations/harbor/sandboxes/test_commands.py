@@ -6,6 +6,7 @@ import pytest
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.integrations.harbor.sandboxes.local.commands import OUTPUT_LIMIT
+from tests.support.leaps import leaping, until_running
 
 
 async def test_a_command_runs_under_bash_in_the_images_workdir_with_its_env(sandbox):
@@ -32,7 +33,9 @@ async def test_a_command_that_cannot_be_passed_on_fails_with_a_message(sandbox):
 async def test_a_timeout_kills_the_command_but_not_earlier_ones(sandbox, running):
     earlier, late = uuid.uuid4().hex, uuid.uuid4().hex
     await sandbox.exec(f"(exec -a {earlier} sleep 999) &")
-    result = await sandbox.exec(f"echo so far; set -m; (exec -a {late} sleep 999) & wait", timeout_sec=1)
+    await until_running(f"{earlier} 999")
+    async with leaping(60, once_running=f"{late} 999"):
+        result = await sandbox.exec(f"echo so far; set -m; (exec -a {late} sleep 999) & wait", timeout_sec=60)
     assert (result.return_code, result.stdout) == (124, "so far\n")
     assert running(earlier)
     assert not running(late)

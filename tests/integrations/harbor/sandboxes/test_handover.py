@@ -69,11 +69,12 @@ async def test_the_tests_reach_the_agents_servers_and_the_agent_reaches_nothing_
         copy = handover.sandbox
         await copy.upload_dir(tmp_path / "tests", "/tests")
         with copy.with_default_user("root"):
-            await output(copy, f"echo 0 > /logs/verifier/reward.txt; (exec -a {name} sleep 999 3< /tests/secret) &")
+            await output(copy, f"echo 0 > /logs/verifier/reward.txt; (exec -a {name} sleep 999 9< /tests/secret) &")
         for kind, _, address in places:
             assert await output(copy, CALL % (kind, address)) == "served\n"
         assert ("perl" in await output(copy, "cat /proc/[0-9]*/comm; true")) == shows_processes
-        spy = "cat /tests/secret /proc/*/root/tests/secret /proc/[0-9]*/fd/3; echo late | tee /var/log/late > late"
+        # Not 3, which any program that is just starting has open on a library.
+        spy = "cat /tests/secret /proc/*/root/tests/secret /proc/[0-9]*/fd/9; echo late | tee /var/log/late > late"
         assert await output(sandbox, f"sleep 0.1; {spy}") == ""
         assert (
             await output(copy, "cat /var/log/late; ls; uname -n")

@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -80,9 +81,17 @@ async def test_a_kill_from_outside_is_reported(sandboxes, tmp_path, running, vic
     assert not running(name)
 
 
+def open_files():
+    found = set()
+    for path in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found.add((path.name, path.readlink()))
+    return found
+
+
 async def test_stop_leaves_nothing_even_if_cancelled_or_repeated(sandboxes, running):
     await (await sandboxes.start()).stop(delete=True)
-    open_files, name = len(list(Path("/proc/self/fd").iterdir())), uuid.uuid4().hex
+    before, name = open_files(), uuid.uuid4().hex
     sandbox = await sandboxes.start()
     await sandbox.exec(f"mkdir -p /locked/in; chmod 0 /locked/in /locked; (exec -a {name} yes) &")
     command = asyncio.create_task(sandbox.exec("sleep 999"))
@@ -94,7 +103,7 @@ async def test_stop_leaves_nothing_even_if_cancelled_or_repeated(sandboxes, runn
     assert not running(name) and not sandboxes.leftovers()
     assert (await command).return_code != 0
     await sandbox.stop(delete=True)
-    assert len(list(Path("/proc/self/fd").iterdir())) == open_files
+    assert open_files() - before == set()  # not a count, as the collector may close what other tests left
 
 
 async def test_a_cancelled_start_leaves_nothing(sandboxes, running):

@@ -1,10 +1,12 @@
 """Each limit is first shown to hold against a load that ends by itself. Only then comes one that does not."""
 
 import asyncio
+import itertools
 import logging
 import os
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from skyrl_agent.integrations.harbor.sandboxes.local.cache import Cache
 from skyrl_agent.integrations.harbor.sandboxes.local.cgroups import PREFIX, sweep_groups
 from skyrl_agent.integrations.harbor.sandboxes.local.processes import members
 from skyrl_agent.integrations.harbor.sandboxes.options import LocalOptions
+from tests.support.leaps import until_running
 
 FALLBACK = {"cgroups": False, "loop_devices": False}
 KILLED = 137
@@ -106,12 +109,14 @@ async def test_many_files_and_nameless_ones_count_too(sandboxes, options, monkey
 async def test_the_largest_files_go_when_the_hosts_disk_runs_short(sandboxes, sandbox, options, monkeypatch):
     large, statvfs = await sandboxes.start(**options), os.statvfs
     await large.exec("head -c 6M /dev/zero > large")
-    blocks = iter(range(1000, 0, -1))
+    command = asyncio.create_task(large.exec("sleep 60"))
+    await until_running("sleep 60")
+    blocks = itertools.cycle(range(1000, 0, -1))
     monkeypatch.setattr(watchdog, "RESERVE", 5 << 20)
     monkeypatch.setattr(
         os, "statvfs", lambda path: os.statvfs_result((*(info := statvfs(path))[:4], next(blocks), *info[5:]))
     )
-    assert (await large.exec("sleep 30")).return_code == KILLED
+    assert (await command).return_code == KILLED
     async with asyncio.timeout(30):
         while (await large.exec("ls")).stdout != "built.txt\n":
             pass
@@ -169,7 +174,7 @@ async def test_what_the_kernel_does_not_hold_is_said_once(sandboxes, caplog, mon
     said = machine.describe_limits(LocalOptions(cache_dir=sandboxes.cache_dir, **FALLBACK))
     assert "only a watchdog holds memory" in said and said.endswith("nothing holds CPU")
     assert ("processes (rlimit)" in said) == (os.geteuid() != 0)
-    assert [said in record.getMessage() for record in caplog.records] == [True]
+    assert [said in record.getMessage() for record in caplog.records if record.name == machine.__name__] == [True]
 
 
 async def test_root_gets_all_that_the_machine_has(sandboxes):
@@ -209,6 +214,12 @@ def loop_devices_of(folders):
     return found
 
 
+def has_members(group):
+    with suppress(OSError):  # any trainer on the machine may sweep it
+        return bool((group / "cgroup.procs").read_text())
+    return False
+
+
 @pytest.mark.parametrize("next_cache", [None, "same", "another"])
 async def test_no_group_mount_or_device_is_left(sandboxes, tmp_path, next_cache):
     means, is_killed = means_of(sandboxes, {}), next_cache is not None
@@ -227,6 +238,9 @@ async def test_no_group_mount_or_device_is_left(sandboxes, tmp_path, next_cache)
     if is_killed:
         trainer.kill()
         await trainer.wait()
+        async with asyncio.timeout(60):
+            while any(map(has_members, groups)):
+                await asyncio.sleep(0.02)
         if next_cache == "another":
             machine.prepare(LocalOptions(cache_dir=tmp_path / "cache"))
             assert not any(path.exists() for path in groups)

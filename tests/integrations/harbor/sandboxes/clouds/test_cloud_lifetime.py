@@ -129,8 +129,9 @@ async def test_a_removal_that_never_works_is_reported_and_left_to_the_inventory(
     cloud.fail("remove", "down")
     await sandbox.stop(delete=True)
     assert "sandboxes reap" in caplog.text
+    (left,) = await inventory.sandboxes()  # first, or a request that was given up on might still remove it
     cloud.recover()
-    await inventory.remove(*await inventory.sandboxes())
+    await inventory.remove(left)
 
 
 async def test_an_environment_is_built_once_however_many_ask_and_though_the_first_gives_up(cloud, new, until):

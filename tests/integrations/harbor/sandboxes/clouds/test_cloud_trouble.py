@@ -17,14 +17,18 @@ async def test_a_busy_provider_refuses_the_episode_with_its_retry_after(cloud, n
     assert (sandbox.lease.refusal, refused.value.retry_after, cloud.asked[operation]) == (refused.value, 77, 1)
 
 
-async def test_a_later_sandbox_waits_for_room_with_the_clock_stopped_and_ahead_of_new_episodes(cloud, new, until):
-    cloud.quota, cloud.is_inert = 0, True
+async def test_a_later_sandbox_waits_for_room_with_the_clock_stopped_and_ahead_of_new_episodes(
+    cloud, new, until, monkeypatch
+):
+    cloud.quota, cloud.is_inert, pause_ends = 0, True, asyncio.Semaphore(1)
+    monkeypatch.setattr(Backoff, "pause", lambda *_: pause_ends.acquire())
     verifier = new(may_refuse=False)
     starting = asyncio.create_task(verifier.start(force_build=False))
     await until(lambda: cloud.refusals > 1 and not verifier.lease.clock.is_running)
     cloud.quota = 1
     with pytest.raises(ProviderBusyError, match="episodes under way"):
         await new().start(force_build=False)
+    pause_ends.release()
     await starting
     assert (verifier.lease.refusal, verifier.lease.clock.is_running, len(cloud.live)) == (None, True, 1)
 

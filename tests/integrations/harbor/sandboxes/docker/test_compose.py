@@ -65,7 +65,7 @@ async def test_episodes_of_a_compose_task_are_apart_labelled_and_gradable(sandbo
 async def test_every_service_ends_by_itself_when_the_lease_has(sandboxes, docker_engine, monkeypatch):
     monkeypatch.setattr(belongings, "GRACE_SECONDS", 0)
     services = "services: {other: {image: 'debian:bookworm-slim', command: sleep infinity}}"
-    sandbox = sandboxes.new(files={"docker-compose.yaml": services}, seconds=5)
+    sandbox = sandboxes.new(files={"docker-compose.yaml": services}, seconds=20)  # ten times what a start takes
     await sandbox.start(force_build=False)
     filters = {"label": f"{RUN_LABEL}={sandboxes.owner.run}"}
     assert len(docker_engine.api.containers(all=True, filters=filters)) == 3

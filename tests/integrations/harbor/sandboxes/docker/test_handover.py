@@ -93,7 +93,8 @@ async def test_files_that_would_hang_the_engine_or_fill_its_disk_count_against_t
 async def test_a_sandbox_with_a_fork_bomb_in_it_can_still_be_graded(sandboxes):
     sandbox = await sandboxes.start(task={"cpus": 0.3}, pids_limit=48)
     await sandbox.mark()
-    await sandbox.exec("echo 42 > answer; (bomb() { bomb | bomb & }; bomb) &> /dev/null; sleep 1", timeout_sec=2)
+    await output(sandbox, "echo 42 > answer")
+    await sandbox.exec("(bomb() { bomb | bomb & }; bomb) &> /dev/null; sleep 1", timeout_sec=2)
     async with sandbox.hand_over(shows_processes=False, in_place=False) as handover:
         assert await output(handover.sandbox, "cat answer") == "42\n"
     assert sandbox.loss() is None

@@ -91,9 +91,10 @@ async def test_nothing_typed_inside_is_a_loss(sandboxes):
 
 async def test_an_agent_that_has_the_kernel_kill_its_container_causes_no_loss(sandboxes):
     sandbox = await sandboxes.start(task={"memory_mb": 32})
-    await sandbox.exec("echo 1000 > /proc/1/oom_score_adj; head -c 60M /dev/zero > /dev/shm/full")
-    with pytest.raises(RuntimeError, match="Docker"):
-        for _ in range(100):  # the engine takes a moment to notice
+    await output(sandbox, "echo 1000 > /proc/1/oom_score_adj")
+    with pytest.raises(RuntimeError, match="Docker"):  # from whichever command runs when the engine notices
+        await sandbox.exec("head -c 60M /dev/zero > /dev/shm/full")
+        for _ in range(100):
             await sandbox.exec("sleep 0.1")
     assert sandbox.loss() is None
 
