@@ -22,7 +22,8 @@ def viewer(run_dir):
 
 @pytest.fixture
 def client(viewer):
-    with httpx.Client(base_url=viewer.url, verify=False, trust_env=False) as client:  # loading certificates is slow
+    """Loading certificates is slow. So is a first answer that imports something, on a busy machine."""
+    with httpx.Client(base_url=viewer.url, verify=False, trust_env=False, timeout=120) as client:
         yield client
 
 

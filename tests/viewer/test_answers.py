@@ -119,6 +119,15 @@ def test_an_episode_is_listed_once_on_its_way_from_the_journal_to_training(ask, 
     assert standing(ask, "early") is None
 
 
+def test_the_journals_episodes_take_their_place_in_the_order_of_play(ask, run_dir):
+    store(run_dir, 4, "train", [played("last", SUM, PASSED)])
+    store(run_dir, 3, "eval", [played("after", SUM, PASSED)])
+    add_to_journal(run_dir, 3, played("before", SUM, PASSED))
+    assert found(ask, step_min=3) == ["before", "after", "last"]
+    assert found(ask, step_min=3, order="newest") == ["last", "after", "before"]
+    assert found(ask, step_min=5, order="newest") == []
+
+
 def test_an_episode_that_moves_while_it_is_read_is_found_again(ask, run_dir, monkeypatch):
     episode, rows = played("moving", SUM, PASSED), EpisodeFile.rows
     add_to_journal(run_dir, 3, episode)

@@ -11,8 +11,9 @@ from tests.support.viewed import COPY, SUM, add_to_journal, ids_of, played, reco
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>\x1b[2J\x00\u202eevil\ud800"
 AS_SHOWN = r"<img src=x onerror=alert(1)><script>alert(2)</script>\x1b[2J\x00\u202eevil\ud800"
+PATIENCE_MS = 120_000
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,7 @@ def page(browser, viewer):
     """Whatever a test does, the page must ask only its own origin, raise nothing and open no dialog."""
     requests, surprises = [], []
     with browser.new_page(base_url=viewer.url, viewport={"width": 1000, "height": 500}) as page:
+        page.set_default_timeout(PATIENCE_MS)
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", lambda error: surprises.append(error))
         page.on("dialog", lambda dialog: (surprises.append(dialog.message), dialog.dismiss()))
@@ -35,8 +37,15 @@ def page(browser, viewer):
     assert [url for url in requests if not url.startswith(viewer.url)] + surprises == []
 
 
+def show(page, route):
+    """The count comes last, and can wrap the header and so move everything below it."""
+    page.goto(f"/#/{route}")
+    expect(page.locator("#count")).to_contain_text("episodes")
+
+
 def test_a_reader_goes_from_the_curves_and_the_map_to_an_episode(page):
     page.goto("/")
+    expect(page.locator("#count")).to_contain_text("10 episodes")
     for title, text in {
         "Reward": "training 0.833",
         "Evaluation": "pass rate 0 (0 to 0.8)",
@@ -71,7 +80,7 @@ def test_a_reader_goes_from_the_curves_and_the_map_to_an_episode(page):
 def test_a_long_curve_is_thinned_and_keeps_its_spike(page, run_dir):
     for step in range(3, 1000):
         record(run_dir, {"step": step, "policy/entropy": 10 if step == 500 else 1})
-    page.goto("/")
+    show(page, "curves")
     chart = page.locator("figure", has_text="Entropy")
     line, band, top = (chart.locator(part).last.bounding_box() for part in (".line", ".band", ".grid"))
     assert len(chart.locator(".line").get_attribute("points").split()) <= 150
@@ -141,7 +150,7 @@ def test_hostile_text_stays_visible_text_in_every_view(page, run_dir):
         ("episode?id=hostile&tab=group", ".column", AS_SHOWN),
         ("episode?id=hostile", ".thread", AS_SHOWN),
     ]:
-        page.goto(f"/#/{route}")
+        show(page, route)
         expect(page.locator(selector)).to_contain_text(text)
         assert page.locator("body img, body script").count() == 0
         assert page.evaluate(r"!/[\x00\x1b\u202e\p{Cs}]/u.test(document.body.textContent)")

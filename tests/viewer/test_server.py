@@ -6,7 +6,14 @@ import httpx
 from filelock import FileLock
 
 from skyrl_agent.cli.text import printable
+from skyrl_agent.episode import Verdict
 from tests.support.command import PROGRAM, run
+from tests.support.viewed import SUM, add_to_journal, played
+
+QUESTIONS = [
+    *("metrics", "count", "map?order=lowest", "failures", "episodes?order=newest&reward_min=1&tampered=no"),
+    *("episodes?text=ls&step_min=3", "group?id=right", "contents?ids=right,fresh", "tokens?id=right"),
+]
 
 
 def test_only_loopback_names_are_answered(viewer, client):
@@ -29,18 +36,22 @@ def test_a_bad_number_is_named(client):
     assert (answer.status_code, answer.json()) == (400, {"error": "page: 'nan' is not a number."})
 
 
-def test_the_command_shows_a_held_folder_changes_nothing_and_ends_on_ctrl_c(run_dir):
+def test_the_command_shows_a_held_folder_changes_nothing_and_ends_on_ctrl_c(run_dir, client):
     def state():
         return {path: (path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in [run_dir, *run_dir.rglob("*")]}
 
+    add_to_journal(run_dir, 3, played("fresh", SUM, Verdict(1.0)))
     command = [PROGRAM, "view", str(run_dir), "--port", "0"]
     with FileLock(run_dir / ".lock"):
         before = state()
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
             try:
                 url = re.search(r"http://\S+", process.stdout.readline())[0]
-                for name in ("run", "metrics", "episodes?text=ls", "group?id=right", "tokens?id=right"):
-                    httpx.get(f"{url}api/{name}", verify=False, trust_env=False, timeout=60).raise_for_status()
+                httpx.get(f"{url}api/run", verify=False, trust_env=False, timeout=120).raise_for_status()
+                for name in QUESTIONS:
+                    answer = httpx.get(f"{url}api/{name}", verify=False, trust_env=False, timeout=120)
+                    # The command keeps numpy from pyarrow, and this process does not.
+                    assert answer.raise_for_status().json() == client.get(f"api/{name}").json()
             finally:
                 process.send_signal(signal.SIGINT)
             assert (process.wait(), process.stderr.read()) == (0, "")
