@@ -3,11 +3,11 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, override
+from typing import TYPE_CHECKING, Any, override
 
 from skyrl_agent.config import Config
 from skyrl_agent.episode import Task
@@ -16,11 +16,14 @@ from skyrl_agent.gateway.export_template import trained_with
 from skyrl_agent.locations import expanded
 from skyrl_agent.redaction import RedactingFormatter
 from skyrl_agent.rollout.environment import Environment, HasLifecycle
-from skyrl_agent.runs.folder import last_export
+from skyrl_agent.runs.folder import RunFolder, last_export, uses_tools
 from skyrl_agent.runs.metrics import Metrics
 from skyrl_agent.schema import flattened
 from skyrl_agent.scores.score import Settings
 from skyrl_agent.scores.settings import REASONING
+
+if TYPE_CHECKING:
+    from skyrl_agent.gateway.template import ChatTemplate
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +75,14 @@ def with_template_defaults(settings: Settings, tokenizer: Any) -> Settings:
     if keeps_reasoning not in (None, settings[REASONING]):
         logger.warning("This model was trained with %s=%s, and now gets the opposite.", REASONING, keeps_reasoning)
     return dict(flattened(variables, "generator.gateway.chat_template_kwargs.")) | settings
+
+
+def tokenizer_exporter(config: Config, folder: RunFolder, template: "ChatTemplate") -> Callable[[Path], None]:
+    """Its exports show tools as `template` does, once the run has used any."""
+    from skyrl_agent.assembly import export_tokenizer
+
+    template.on_tools = folder.note_tools
+    return lambda export: export_tokenizer(config, export, uses_tools(folder.path))
 
 
 @contextmanager

@@ -3,9 +3,8 @@
 import logging
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from pathlib import Path
 
-from skyrl_agent.config import Config, dump_config
+from skyrl_agent.config import Config
 from skyrl_agent.config.environments import create_environment
 from skyrl_agent.config.loading import public_values
 from skyrl_agent.conversations.conversation import Conversation
@@ -19,17 +18,18 @@ from skyrl_agent.launch.frame import (
     from_last_export,
     logging_to,
     running,
+    tokenizer_exporter,
     with_template_defaults,
 )
 from skyrl_agent.launch.reporting import reporting
-from skyrl_agent.launch.resuming import identity, is_finished, where_to_start
+from skyrl_agent.launch.resuming import begin, identity, is_finished, where_to_start
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.rollout.schedule import Schedule
-from skyrl_agent.runs.fingerprints import list_tasks, write_tasks
-from skyrl_agent.runs.folder import RunFolder, uses_tools
+from skyrl_agent.runs.fingerprints import list_tasks
+from skyrl_agent.runs.folder import RunFolder
 from skyrl_agent.runs.progress import Progress
 from skyrl_agent.runs.recovery import Conditions
 from skyrl_agent.scores.settings import score_settings
@@ -66,7 +66,7 @@ async def sft(config: Config, progress: Progress | None = None, *, environment: 
             await stack.enter_async_context(reporting(config, "sft"))
             return Result(folder.path, folder.metrics, str(folder.export_path(start.step)), was_finished=True)
 
-        from skyrl_agent.assembly import chat_template, checked_tokenizer, create_trainer, export_tokenizer, serving
+        from skyrl_agent.assembly import chat_template, checked_tokenizer, create_trainer, serving
         from skyrl_agent.evaluation import Evaluator
         from skyrl_agent.milestones import Milestones
         from skyrl_agent.supervised import Examiner, SupervisedLoop
@@ -90,14 +90,8 @@ async def sft(config: Config, progress: Progress | None = None, *, environment: 
             shown = with_template_defaults(scoring, tokenizer)
             evaluator = Evaluator(held_out, served.generator, folder, settings, progress, datasets, shown)
             examiner = Examiner(evaluator, served.sync)
-        is_new = not folder.has_results
-        folder.begin(dump_config(config), start, Conditions({"eval": scoring}, changed_tasks=changed))
-        write_tasks(folder.path, listed, is_new=is_new)
-        template.on_tools = folder.note_tools
-
-        def save_tokenizer(export: Path) -> None:
-            export_tokenizer(config, export, uses_tools(folder.path))
-
+        begin(folder, start, listed, config, Conditions({"eval": scoring}, changed_tasks=changed))
+        save_tokenizer = tokenizer_exporter(config, folder, template)
         evaluate = examiner.evaluate if examiner else None
         milestones = Milestones(schedule, trainer, evaluate, folder, save_tokenizer, settings, progress)
         async with reporting(config, "sft"):

@@ -1,9 +1,8 @@
 """`train`: starts a run, or goes on with one."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from skyrl_agent.config import Config, dump_config
+from skyrl_agent.config import Config
 from skyrl_agent.config.environments import create_environment
 from skyrl_agent.config.loading import public_values
 from skyrl_agent.config.sections import TrainerConfig
@@ -14,10 +13,11 @@ from skyrl_agent.launch.frame import (
     from_last_export,
     logging_to,
     running,
+    tokenizer_exporter,
     with_template_defaults,
 )
 from skyrl_agent.launch.reporting import reporting
-from skyrl_agent.launch.resuming import identity, is_finished, where_to_start
+from skyrl_agent.launch.resuming import begin, identity, is_finished, where_to_start
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
 from skyrl_agent.quiet import quiet_dependencies
@@ -25,8 +25,8 @@ from skyrl_agent.rollout.curriculum import Curriculum
 from skyrl_agent.rollout.draws import Draws
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.rollout.schedule import Schedule
-from skyrl_agent.runs.fingerprints import list_tasks, write_tasks
-from skyrl_agent.runs.folder import RunFolder, uses_tools
+from skyrl_agent.runs.fingerprints import list_tasks
+from skyrl_agent.runs.folder import RunFolder
 from skyrl_agent.runs.progress import Progress
 from skyrl_agent.runs.recovery import Conditions
 from skyrl_agent.schema import flattened, is_under
@@ -71,7 +71,7 @@ async def train(config: Config, progress: Progress | None = None, *, environment
             async with running(environment, ()), reporting(config, "train"):
                 return Result(folder.path, folder.metrics, str(folder.export_path(start.step)), was_finished=True)
 
-        from skyrl_agent.assembly import checked_tokenizer, create_trainer, export_tokenizer, serving
+        from skyrl_agent.assembly import checked_tokenizer, create_trainer, serving
         from skyrl_agent.evaluation import Evaluator
         from skyrl_agent.loop import Loop
 
@@ -84,20 +84,13 @@ async def train(config: Config, progress: Progress | None = None, *, environment
             trainer = await create_trainer(config, site, start, last_step=schedule.last_step)
             progress.working("starting the engines")
             async with serving(config, site, tokenizer, trainer) as served:
-                assert served.sync
+                assert served.sync and served.template
                 scoring = with_template_defaults(score_settings(public_values(config)), tokenizer)
-                is_new = not folder.has_results
-                folder.begin(dump_config(config), start, _conditions(config, schedule, changed))
-                write_tasks(folder.path, listed, is_new=is_new)
+                begin(folder, start, listed, config, _conditions(config, schedule, changed))
                 progress.describe_episodes = served.generator.describe
                 datasets = dataset_names(environment, config.data.val_data, held_out)
                 evaluator = Evaluator(held_out, served.generator, folder, settings, progress, datasets, scoring)
-                assert served.template
-                served.template.on_tools = folder.note_tools
-
-                def save_tokenizer(export: Path) -> None:
-                    export_tokenizer(config, export, uses_tools(folder.path))
-
+                save_tokenizer = tokenizer_exporter(config, folder, served.template)
                 parts = (schedule, served.generator, served.sync, trainer, evaluator, folder)
                 async with reporting(config, "train"):
                     await Loop(*parts, save_tokenizer, settings, progress, draws).run()
