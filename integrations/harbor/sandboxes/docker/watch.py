@@ -27,6 +27,8 @@ class Watch:
         self._events: Any = None
 
     async def open(self, belongings: Belongings) -> None:
+        self.loss = None  # Harbor starts a sandbox again if its start timed out
+        self.lost.clear()
         loop = asyncio.get_running_loop()
         filters = {"label": f"{SANDBOX_LABEL}={belongings.id}", "type": "container", "event": ["kill", "die"]}
 

@@ -93,6 +93,8 @@ async def test_a_sandbox_that_is_killed_from_outside_says_so_and_one_that_is_sto
         await killed.exec("true")
     await asyncio.gather(killed.stop(delete=True), stopped.stop(delete=True))
     assert (bool(killed.loss()), stopped.loss()) == (True, None)
+    await killed.start(force_build=False)  # as Harbor does after a start that timed out
+    assert (await output(killed, "echo new"), killed.loss()) == ("new\n", None)
 
 
 async def test_a_sandbox_carries_its_runs_label_until_it_is_stopped(sandbox, sandboxes, inventory):
