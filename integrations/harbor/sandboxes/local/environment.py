@@ -16,7 +16,6 @@ from harbor.environments.capabilities import EnvironmentCapabilities, Environmen
 from harbor.environments.definition import should_use_prebuilt_docker_image
 from harbor.models.task.config import NetworkMode
 from harbor.models.trial.config import ResourceMode
-from pydantic import ValidationError
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.integrations.harbor.sandboxes.conventions import LOG_FOLDERS
@@ -39,6 +38,7 @@ from skyrl_agent.integrations.harbor.sandboxes.local.namespaces import Plan, Sta
 from skyrl_agent.integrations.harbor.sandboxes.local.network import open_listener
 from skyrl_agent.integrations.harbor.sandboxes.local.programs import USE_DOCKER
 from skyrl_agent.integrations.harbor.sandboxes.options import OPTIONS_KEY, LocalOptions
+from skyrl_agent.schema import validate
 from skyrl_agent.threads import in_thread
 
 
@@ -48,11 +48,8 @@ class LocalSandbox(BaseEnvironment):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_linux()
-        try:
-            self._options = LocalOptions(**{key: kwargs.pop(key) for key in LocalOptions.model_fields if key in kwargs})
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise UserError(f"{OPTIONS_KEY}.{'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+        options = {key: kwargs.pop(key) for key in LocalOptions.model_fields if key in kwargs}
+        self._options = validate(LocalOptions, options, f"{OPTIONS_KEY}.")
         self._jail: Jail | None = None
         self._handovers: Handovers | None = None
         self._stopped = False
