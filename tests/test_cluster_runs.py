@@ -1,6 +1,7 @@
 """Whole runs of the command on a real Ray, in namespaces with no route out."""
 
 import asyncio
+import json
 import re
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from skyrl_agent.config import load_config
-from skyrl_agent.launch import train
+from skyrl_agent.launch import sft, train
 from skyrl_agent.models import load_model, load_tokenizer
 from skyrl_agent.runs.episodes import read_episodes
 from tests.support.command import PROGRAM, REPOSITORY, metrics_of
@@ -24,6 +25,7 @@ from tests.support.vllm import VLLM_PYTHON, save_tied_model
 pytestmark = pytest.mark.timeout(1500)
 
 VLLM = [f"generator.inference_engine.{key}" for key in ("backend=vllm", f"python={VLLM_PYTHON}", "kv_cache_gb=0.3")]
+ENGINES = pytest.mark.parametrize("engine", ["embedded", pytest.param("vllm", marks=pytest.mark.long)])
 
 
 @pytest.fixture
@@ -73,6 +75,71 @@ def test_the_guides_codecontest_command_takes_two_steps(first_model, tmp_path):
 
 
 @pytest.fixture
+def tiny_recipe(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (tmp_path / "tiny.yaml").write_text(f"""
+        run_dir: {tmp_path / "run"}
+        environment: {{env_class: "tests.support.episodes:LetterEnvironment"}}
+        data: {{train_data: "train:8"}}
+        trainer:
+          policy: {{model: {{path: {save_tied_model(tmp_path / "model")}}}, optimizer_config: {{lr: 0.001}}}}
+          algorithm: {{max_seq_len: 256}}
+          train_batch_size: 2
+          ckpt_interval: 2
+          bf16: false
+        generator:
+          n_samples_per_prompt: 16
+          sampling_params: {{max_generate_length: 2}}
+          retries: {{max_attempts: 1}}
+    """)
+    return tmp_path / "tiny.yaml"
+
+
+@ENGINES
+def test_sft_on_two_ranks_takes_the_steps_of_one_process_and_its_engine_gets_the_weights(engine, tiny_recipe, tmp_path):
+    turns = [[("user", f"Say {index}."), ("assistant", "xyz"[: 1 + index % 3])] for index in range(5)]
+    rows = [{"messages": [{"role": role, "content": text} for role, text in turn]} for turn in turns]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = [f"data.train_data={tmp_path}/data.jsonl", "data.val_data=val:2", "trainer.eval_interval=100"]
+    settings += ["trainer.train_batch_size=5", "trainer.epochs=12", "trainer.policy.optimizer_config.lr=0.01"]
+    settings += ["generator.eval_n_samples_per_prompt=16", "generator.eval_sampling_params.temperature=1"]
+    placement = ["trainer.placement.policy_num_gpus_per_node=2", *(VLLM if engine == "vllm" else [])]
+    subprocess.run(isolated([PROGRAM, "sft", tiny_recipe, *settings, *placement]), check=True)
+
+    rows = metrics_of(tmp_path / "run")
+    alone = asyncio.run(sft(load_config(tiny_recipe, [*settings, f"run_dir={tmp_path}/alone"]))).metrics
+    for key in ("policy/loss", "policy/grad_norm", "tokens/trained"):
+        assert [row[key] for row in rows[1:]] == pytest.approx([row[key] for row in alone[1:]], rel=1e-2)
+    assert rows[0]["eval/pass_rate"] < 0.7 < 0.9 < rows[-1]["eval/pass_rate"]
+
+
+@pytest.mark.long
+@ENGINES
+def test_the_filter_and_the_curriculum_draw_through_rollout_workers_as_in_one_process(engine, tiny_recipe, tmp_path):
+    settings = ["trainer.algorithm.dynamic_sampling.type=filter", "trainer.curriculum.enabled=true", "trainer.epochs=2"]
+    settings += ["generator.n_samples_per_prompt=3"]
+    placement = ["trainer.placement.policy_num_gpus_per_node=2", "generator.num_rollout_workers=2"]
+    placement += VLLM if engine == "vllm" else []
+    subprocess.run(isolated([PROGRAM, "train", tiny_recipe, *settings, *placement]), check=True)
+
+    rows = metrics_of(tmp_path / "run")
+    for row in rows:
+        rewards = {}
+        for episode in read_episodes(tmp_path / f"run/episodes/step_{row['step']:06}_train.parquet"):
+            rewards.setdefault(episode.task.id, set()).add(episode.reward)
+        mixed = sum(len(found) > 1 for found in rewards.values())
+        assert (row["filter/groups_kept"], row["filter/groups_dropped"]) == (mixed, len(rewards) - mixed)
+        assert mixed + row["filter/groups_missing"] == 2
+    assert len(rows) == 8 and max(row["policy/logprob_gap"] or 0 for row in rows) < 1e-4
+    assert any(row["filter/groups_dropped"] for row in rows) and any(row["curriculum/resting_solved"] for row in rows)
+    if engine == "embedded":
+        alone = asyncio.run(train(load_config(tiny_recipe, [*settings, f"run_dir={tmp_path}/alone"]))).metrics
+        for key in ("reward/mean", "filter/groups_dropped", "curriculum/resting_solved"):
+            assert [row[key] for row in rows] == [row[key] for row in alone]
+
+
+@pytest.fixture
 def two_nodes(monkeypatch):
     ray = Path(sys.executable).with_name("ray")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short, network() as (head, other):
@@ -88,26 +155,12 @@ def two_nodes(monkeypatch):
         yield head
 
 
-@pytest.mark.parametrize("engine", ["embedded", pytest.param("vllm", marks=pytest.mark.long)])
+@ENGINES
 def test_two_nodes_lose_no_step_to_a_killed_worker_or_engine_and_resume_after_a_killed_rank(
-    engine, two_nodes, tmp_path
+    engine, two_nodes, tiny_recipe, tmp_path
 ):
-    recipe, run_dir, gate = tmp_path / "tiny.yaml", tmp_path / "run", tmp_path / "gate"
-    recipe.write_text(f"""
-        run_dir: {run_dir}
-        environment: {{env_class: "tests.support.episodes:GatedEnvironment"}}
-        data: {{train_data: "train:8"}}
-        trainer:
-          policy: {{model: {{path: {save_tied_model(tmp_path / "model")}}}, optimizer_config: {{lr: 0.001}}}}
-          algorithm: {{max_seq_len: 256}}
-          train_batch_size: 2
-          ckpt_interval: 2
-          bf16: false
-        generator:
-          n_samples_per_prompt: 16
-          sampling_params: {{max_generate_length: 2}}
-          retries: {{max_attempts: 1}}
-    """)
+    recipe, run_dir, gate = tiny_recipe, tmp_path / "run", tmp_path / "gate"
+    recipe.write_text(recipe.read_text().replace("LetterEnvironment", "GatedEnvironment"))
     placement = [f"trainer.placement.ray_address={two_nodes.address}:6379", "trainer.placement.policy_num_nodes=2"]
     placement += ["generator.num_rollout_workers=2", *(VLLM if engine == "vllm" else [])]
     command = two_nodes.command([PROGRAM, "train", recipe, *placement])
