@@ -85,7 +85,13 @@ async def test_an_interrupted_evaluation_plays_only_what_is_left_and_never_mixes
             if self.count == 6:
                 evaluating.cancel()
 
-    async with scripted_endpoint(in_turn("xxxx x!" + "0" * 99)) as served:
+    async def answer(body):
+        if len(served.requests) > 6:  # or a later episode might be stored while the first six are being written
+            await asyncio.wait([evaluating])
+        return next_reply(body)
+
+    next_reply = in_turn("xxxx x!" + "0" * 99)
+    async with scripted_endpoint(answer) as served:
         settings = [f"generator.endpoint.base_url={served.url}"]
         with pytest.raises(asyncio.CancelledError):
             await (evaluating := asyncio.create_task(evaluate(load_config(recipe, settings), StopAfter())))

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from functools import partial
 
 import pytest
 
 from skyrl_agent.config import load_config
 from skyrl_agent.errors import UserError
 from skyrl_agent.launch import evaluate, sft, train
+from skyrl_agent.runs.loggers import supervision
 from skyrl_agent.runs.progress import Progress
 from tests.support.loggers import (
     mlflow_run,
@@ -44,6 +46,9 @@ def assert_shown(result, name="tiny"):
 async def test_each_command_logs_its_metrics_and_a_logger_added_later_gets_them_all_and_no_secret(
     configure, tmp_path, monkeypatch
 ):
+    # These runs end at once, so a logger's whole start falls in the wait at the end.
+    monkeypatch.setattr(supervision, "Waits", partial(supervision.Waits, answer=300, at_the_end=300))
+
     class Stopping(Progress):
         def recorded(self, metrics):
             if metrics["step"] == 1:

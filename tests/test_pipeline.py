@@ -2,8 +2,9 @@
 
 import asyncio
 import random
+import time
+from types import SimpleNamespace
 
-import aiohttp
 import pytest
 
 from skyrl_agent.config import load_config
@@ -74,7 +75,10 @@ async def test_the_trainer_waits_for_a_slow_group_while_later_batches_play_up_to
             await ask()
         ended.append(task)
 
-    simulation = Simulation(episode, lambda _: asyncio.sleep(0))
+    async def update(step):
+        await eventually(lambda: step != 3 or len(ended) > 4 * 4)  # or batch 5 might first sample after this step
+
+    simulation = Simulation(episode, update)
     rows = await run(simulation, tmp_path, 2, tasks=10)
     assert versions(simulation.trained[2]) == {0, 1}, "the slow episode went on under new weights"
     assert min(versions(simulation.trained[5])) == 2
@@ -82,21 +86,28 @@ async def test_the_trainer_waits_for_a_slow_group_while_later_batches_play_up_to
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
-async def test_the_next_episodes_start_while_the_trainer_works_and_the_wait_is_not_theirs(tmp_path, staleness):
-    clocks = []
+async def test_the_next_episodes_start_while_the_trainer_works_and_the_wait_is_not_theirs(
+    tmp_path, monkeypatch, staleness
+):
+    """On a clock where the first update takes an hour."""
+    clocks, wall = [], SimpleNamespace(ahead=0, monotonic=lambda: time.monotonic() + wall.ahead)
+    for module in ("loop", "rollout.generator", "gateway.activity", "gateway.endpoint", "gateway.session"):
+        monkeypatch.setattr(f"skyrl_agent.{module}.time", wall)
 
     async def episode(task, number, ask):
         clocks.append((await ask()).clock.now())
 
     async def update(step):
         await eventually(lambda: simulation.plays.total() == 4 * min(3, step + 1 + staleness))
-        await asyncio.sleep(0.3 * (step == 1))
+        if step == 1:
+            await eventually(lambda: simulation.held() == 4)
+            wall.ahead = 3600
 
     simulation = Simulation(episode, update)
     rows = await run(simulation, tmp_path, staleness, tasks=6)
     held = rows[1 + staleness]
     assert min(versions(simulation.trained[2 + staleness])) == 1
-    assert held["time/episode/queue"] > max(held["time/episode/model"], held["time/episode/commands"], *clocks)
+    assert held["time/episode/queue"] >= 3600 > max(held["time/episode/model"], held["time/episode/commands"], *clocks)
     assert rows[0]["idle/trainer"] == rows[0]["time/generate"] / rows[0]["time/step"]
     assert 1 > rows[0]["idle/engines"] > 0.5
 
@@ -111,20 +122,26 @@ async def test_starting_ahead_can_be_turned_off(tmp_path):
 
 
 async def test_a_harness_that_gives_up_on_a_held_call_uses_up_no_attempt(tmp_path):
-    gave_up = []
+    limits, gave_up = {}, []
 
     async def episode(task, number, ask):
         try:
-            await ask(timeout=aiohttp.ClientTimeout(0.2 if simulation.version == 0 and is_updating.is_set() else None))
+            async with asyncio.timeout(None) as limits[task, number]:
+                await ask()
         except TimeoutError:
             gave_up.append(task)
             raise
+        finally:
+            del limits[task, number]
 
     async def update(step):
-        is_updating.set()
-        await eventually(lambda: len(gave_up) == 4)
+        if step == 1:
+            await eventually(lambda: simulation.held() == 4)
+            for limit in limits.values():
+                limit.reschedule(0)
+            await eventually(lambda: len(gave_up) == 4 and not simulation.held())
 
-    is_updating, simulation = asyncio.Event(), Simulation(episode, update)
+    simulation = Simulation(episode, update)
     rows = await run(simulation, tmp_path, 0, tasks=4, generator={"retries": {"max_attempts": 1}})
     assert [(row["episodes/completed"], row["episodes/calls_mean"]) for row in rows] == [(4, 1), (4, 1)]
 

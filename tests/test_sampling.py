@@ -12,6 +12,7 @@ from skyrl_agent.episode import Verdict
 from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.runs.progress import Progress
 from tests.support.simulation import Simulation
+from tests.support.vllm import eventually
 
 FILTER, CURRICULUM = {"type": "filter"}, {"enabled": True}
 MIXED, SOLVED, UNSOLVED, BROKEN, HALF_BROKEN = (0, 1), (1, 1), (0, 0), (None, None), (None, 0)
@@ -160,13 +161,14 @@ async def test_asynchronous_draws_depend_neither_on_timing_nor_on_a_stop(tmp_pat
     assert sum(row["curriculum/episodes_skipped"] for row in whole.rows) > 0
 
     for stop in (3, 5, 8):
+        slow = scripted(KINDS, stop)
 
-        async def update(step, stop=stop):
-            await asyncio.sleep(0.03)  # every batch that may play ends meanwhile
+        async def update(step, stop=stop, slow=slow):
+            # Every batch that may play ends meanwhile. Half a group would get other rewards when it is resumed.
+            await eventually(lambda: slow.held() is not None)
             if step == stop:
                 raise RunError("stopped")
 
-        slow = scripted(KINDS, stop)
         slow.update = update
         with pytest.raises(RunError, match="stopped"):
             await run(tmp_path / "stopped", KINDS, simulation=slow, **settings)

@@ -24,7 +24,7 @@ class _Job:
     context: Context
     draws: random.Random
     result: asyncio.Future[Completion]
-    submitted: float = field(default_factory=time.monotonic)
+    submitted: float
     sampling_seconds: float = 0.0
     """Since its first token, less what syncs cost. All other time is waiting."""
     is_recomputing: bool = False
@@ -65,7 +65,7 @@ class EmbeddedEngine:
     async def generate(self, request: Request) -> Completion:
         request.check_fits(self._max_seq_len)
         context = Context(list(request.prompt_ids), request.max_length)
-        job = _Job(request, context, random.Random(request.seed), asyncio.get_running_loop().create_future())
+        job = _Job(request, context, random.Random(request.seed), asyncio.Future(), time.monotonic())
         self._waiting.append(job)
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())

@@ -100,7 +100,9 @@ async def test_cancelling_abandons_the_step_and_waits_for_every_rank(ranks, tmp_
     assert len(list(tmp_path.glob("ended *"))) == 4
 
 
-async def test_a_killed_rank_is_named_though_the_others_fail_too(ranks):
+async def test_a_killed_rank_is_named_though_the_others_fail_too(ranks, monkeypatch):
+    monkeypatch.setattr(ranks_module, "_BLAME_SECONDS", 60)  # the wait ends when Ray reports the death
+
     def work(_):
         import torch
 

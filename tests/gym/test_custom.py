@@ -89,7 +89,7 @@ async def test_a_step_that_hangs_does_not_hold_up_a_cancel_and_is_closed_afterwa
         await asyncio.to_thread(module.entered.wait)
         playing.cancel()
         await asyncio.wait([playing])
-    assert all(thread.daemon for thread in threading.enumerate() if thread.name == "text environment")
+    assert {thread.daemon for thread in threading.enumerate() if thread.name == "blocking calls"} == {True}
     assert not module.closed.is_set()
     module.freed.set()
     assert module.closed.wait(60)

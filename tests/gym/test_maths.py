@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -59,8 +60,15 @@ ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELEC
 
 
 def graders(parent):
-    pids = " ".join(path.read_text() for path in Path(f"/proc/{parent}/task").glob("*/children")).split()
-    return [int(pid) for pid in pids if b"pool_process" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    """Of the pools below, and of no earlier test's."""
+    pids = " ".join(map(read, Path(f"/proc/{parent}/task").glob("*/children"))).split()
+    return [int(pid) for pid in pids if f"sql_job\0{parent}\0{600}\0" in read(Path(f"/proc/{pid}/cmdline"))]
+
+
+def read(path):
+    with suppress(OSError):  # the thread or process has ended
+        return path.read_text(errors="replace")
+    return ""
 
 
 async def busy_grader(parent):

@@ -28,11 +28,21 @@ async def test_a_program_must_pass_every_case(running):
         block("import threading\nthreading.Thread(target=lambda: print(2 * int(input()), 'ok', sep='\\n')).start()")
     ]
     wrong = [RIGHT, f"```python\n{RIGHT}", block("print(min(6, 2 * int(input())))\nprint('ok')"), block("def (")]
-    wrong += [block(f"{RIGHT}\nexit(3)"), block("while True: pass"), block(f"x = bytearray(2**30)\n{RIGHT}")]
-    wrong += [block("import time\ntime.sleep(600)"), block("while True: print('x' * 99999)")]
-    limits = "environment.skyrl_gym.lcb.timeout=0.4", "environment.skyrl_gym.lcb.memory_mb=512"
-    async with running([DOUBLING], *limits) as session:
+    wrong += [
+        block(f"{RIGHT}\nexit(3)"),
+        block(f"x = bytearray(2**30)\n{RIGHT}"),
+        block("while True: print('x' * 99999)"),
+    ]
+    async with running([DOUBLING], "environment.skyrl_gym.lcb.memory_mb=512") as session:
         assert await session.rewards(right + wrong) == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+
+async def test_a_program_that_never_ends_is_stopped_and_scores_zero(running, monkeypatch):
+    endless = [block("while True: pass"), block("import time\ntime.sleep(600)")]
+    async with running([DOUBLING]) as session:
+        # Only now, since the check at the start runs a program that must end in time.
+        monkeypatch.setitem(vars(session.config.environment.skyrl_gym.lcb), "timeout", 0.1)
+        assert await session.rewards(endless) == dict.fromkeys(endless, 0)
 
 
 async def test_a_function_is_called_with_each_cases_arguments(running):

@@ -1,7 +1,6 @@
 import asyncio
 import copy
 import random
-import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -195,7 +194,7 @@ async def test_new_weights_reuse_nothing_and_each_token_has_its_version(start, k
 
 async def test_the_agent_is_charged_for_no_sync_and_for_no_pass_that_makes_up_for_one(start, monkeypatch):
     """On a clock where a pass takes 1 s and a sync 1000 s."""
-    model, clock = tiny_model(), SimpleNamespace(now=time.monotonic())
+    model, clock = tiny_model(), SimpleNamespace(now=0)
     monkeypatch.setattr(embedded, "time", SimpleNamespace(monotonic=lambda: clock.now))
     model.model.rotary_emb.register_forward_hook(lambda *_: setattr(clock, "now", clock.now + 1))
     engine = start(model, max_num_batched_tokens=10)
@@ -215,7 +214,7 @@ async def test_the_agent_is_charged_for_no_sync_and_for_no_pass_that_makes_up_fo
         await asyncio.sleep(0)
     await engine.load_weights(slowly(), 1)
     short, long = await running
-    assert long == pytest.approx(28, abs=0.5)  # all but its first token, and its first after the sync
+    assert long == 28  # all but its first token, and its first after the sync
     assert 15 < short < 24  # nor the 7 or more passes in which the long context was computed again
 
 

@@ -50,11 +50,11 @@ def observed(episode):
 
 
 @contextmanager
-def hosted(folder, ping_timeout=600):
+def hosted(folder):
     """The servers of apps/hosted.py. Gives their address, and their process."""
     OPENENV.install()
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        process = OPENENV.start([APPS / "hosted.py", str(ping_timeout)], folder / "hosted.log", channel=listener)
+        process = OPENENV.start([APPS / "hosted.py"], folder / "hosted.log", channel=listener)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     try:
         yield url, process

@@ -66,9 +66,14 @@ class Simulation:
                 start = folder.starting_point()
                 self.version = start.step if start else 0
                 folder.begin("", start)
-                playing = Generator(self, gateway, settings, max_seq_len=999)
+                playing = self._generator = Generator(self, gateway, settings, max_seq_len=999)
                 evaluator = Evaluator(val, playing, folder, config, progress)
                 yield Loop(schedule, playing, self, self, evaluator, folder, lambda _: None, config, progress, draws)
+
+    def held(self):
+        """How many episodes wait for the next weights. None while any other is in flight."""
+        waits = [session.waiting_for for session in self._generator._playing]
+        return len(waits) if set(waits) <= {"the next weights"} else None
 
     async def play(self, task, endpoint):
         async def ask(seconds=0.0, **options):

@@ -1,41 +1,65 @@
 """A whole asynchronous run on each engine, whose episodes are in mid-reply when the weights change."""
 
+import asyncio
+from itertools import count
+
 import pytest
 from transformers import AutoModelForCausalLM
 
 from skyrl_agent.config import load_config
 from skyrl_agent.episode import Verdict
+from skyrl_agent.inference import embedded
 from skyrl_agent.launch import train
 from skyrl_agent.rollout.schedule import Schedule
 from skyrl_agent.runs.episodes import read_episodes
+from skyrl_agent.trainer.driver import Trainer
 from tests.support.command import metrics_of
 from tests.support.episodes import LetterEnvironment, ask
-from tests.support.vllm import KEY, assert_sampled_from, save_tied_model
+from tests.support.vllm import KEY, assert_sampled_from, eventually, save_tied_model
 
-STEPS, SEED = 3, 1
+STEPS, SEED, GROUP = 3, 1, 4
 
 
 class TalkativeEnvironment(LetterEnvironment):
-    """An episode asks again and again, until the step before its own has sent its weights."""
+    """An episode asks once, and again just as the step before its own is about to send its weights."""
 
-    def __init__(self, config, run_dir):
-        self._run_dir, self._plays = run_dir, 0
+    def __init__(self):
         schedule = Schedule(self.load_tasks([f"train:{STEPS}"]), batch_size=1, epochs=1, seed=SEED)
         self._steps = {schedule.batch(step)[0].id: step for step in range(1, STEPS + 1)}
+        self._plays, self._meeting = count(), asyncio.Barrier(GROUP + 1)
 
     async def play(self, task, endpoint):
-        self._plays += 1
-        reward = self._plays % 2
+        reward = next(self._plays) % 2
         (await ask(endpoint, task.instruction)).raise_for_status()
-        while (self._run_dir / "metrics.jsonl").read_text().count('"time/sync"') < self._steps[task.id] - 1:
+        if self._steps[task.id] > 1:
+            await self._meeting.wait()
             (await ask(endpoint, task.instruction)).raise_for_status()
         return Verdict.graded(reward)
+
+    async def until_in_mid_reply(self, sampled_tokens):
+        await eventually(lambda: self._meeting.n_waiting == GROUP)
+        before = await sampled_tokens()
+        await self._meeting.wait()
+        while await sampled_tokens() < before + 2 * GROUP:
+            await asyncio.sleep(0)
 
 
 @pytest.mark.parametrize(("backend", "loss"), [("vllm", "regular"), ("embedded", "rollout_is")])
 async def test_replies_span_versions_within_the_bound_and_no_episode_fails(
     vllm_server, tmp_path, monkeypatch, backend, loss
 ):
+    environment, take_step, draw, drawn = TalkativeEnvironment(), Trainer.step, embedded.sample, []
+
+    async def sampled_tokens():
+        return await vllm_server.metric("generation_tokens_total") if backend == "vllm" else len(drawn)
+
+    async def step_then_wait(trainer, groups):
+        await take_step(trainer, groups)
+        if trainer.version < STEPS:
+            await environment.until_in_mid_reply(sampled_tokens)
+
+    monkeypatch.setattr(Trainer, "step", step_then_wait)
+    monkeypatch.setattr(embedded, "sample", lambda logits, rows, *rest: drawn.extend(rows) or draw(logits, rows, *rest))
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     remote = f", remote_urls: ['{vllm_server.url}']" if backend == "vllm" else ""
     (tmp_path / "tiny.yaml").write_text(f"""
@@ -53,12 +77,11 @@ async def test_replies_span_versions_within_the_bound_and_no_episode_fails(
           bf16: false
         generator:
           inference_engine: {{backend: {backend}{remote}}}
-          n_samples_per_prompt: 4
-          max_calls: 10000
-          sampling_params: {{max_generate_length: 100}}
+          n_samples_per_prompt: {GROUP}
+          sampling_params: {{max_generate_length: 200}}
           retries: {{max_attempts: 1}}
     """)
-    run_dir = (await train(load_config(tmp_path / "tiny.yaml", []))).run_dir
+    run_dir = (await train(load_config(tmp_path / "tiny.yaml", []), environment=environment)).run_dir
     rows = metrics_of(run_dir)
     figures = [(row["episodes/failed"], row["policy/updates"], row["rollout/staleness_max"]) for row in rows]
     assert figures == [(0, 1, 0), (0, 1, 1), (0, 1, 1)]

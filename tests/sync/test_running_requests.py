@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import json
 import time
 from itertools import groupby
 
@@ -14,6 +15,7 @@ from skyrl_agent.inference.vllm.tokens import ROUTE
 from skyrl_agent.trainer.policy import Policy
 from tests.support.models import tiny_tokenizer
 from tests.support.vllm import (
+    MAX_SEQ_LEN,
     PROMPT,
     Relay,
     assert_sampled_from,
@@ -75,6 +77,18 @@ def abort_after(relay, *counts):
     return bodies
 
 
+async def until_aborted(relay, call, kept):
+    """A piece that is still running however late its sync comes, and of which at most `kept` tokens come back."""
+    body = await call.json()
+    body["sampling_params"]["max_tokens"] = MAX_SEQ_LEN - len(body["token_ids"])
+    lines = (await relay.pass_on(call, body)).body.splitlines()
+    events = [json.loads(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: {")]
+    for choice in (choice for event in events for choice in event["choices"] if choice.get("token_ids")):
+        del choice["token_ids"][kept:], choice["logprobs"]["content"][kept:]
+        kept -= len(choice["token_ids"])
+    return web.Response(text="".join(f"data: {json.dumps(event)}\n\n" for event in events))
+
+
 @pytest.mark.parametrize(
     ("take_turns", "syncs"), [(False, 2), (True, 2), pytest.param(False, 6, marks=pytest.mark.long)]
 )
@@ -92,8 +106,11 @@ async def test_a_reply_goes_on_through_syncs_and_each_token_is_of_its_version(
         paused_at = paused_at or time.monotonic()
         return response
 
+    async def piece(call):
+        return await (until_aborted(relay, call, kept=140) if len(models) <= syncs else relay.pass_on(call))
+
     async with engines(tmp_path, [relay], policy, config, colocated=take_turns, on_gpu=True) as (engine, sync):
-        relay.faults = {"/pause": note_pause, "/sleep": note_pause}
+        relay.faults = {"/pause": note_pause, "/sleep": note_pause, ROUTE: piece}
         generating = asyncio.create_task(engine.generate(request(length)))
         for version in range(1, syncs + 1):
             paused_at = None

@@ -1,14 +1,14 @@
 """Against real OpenEnv servers at a URL."""
 
-import asyncio
 import json
 import socket
 
 import pytest
+from aiohttp import ClientWebSocketResponse
 
 from skyrl_agent.episode import Limit, Outcome
 from skyrl_agent.errors import UserError
-from tests.support.openenv import environment_of, hosted, observed, play, play_group, tagged
+from tests.support.openenv import environment_of, hosted, observed, play, play_group, tagged, until
 from tests.support.scripted import assert_trains_what_was_sampled
 
 
@@ -152,11 +152,15 @@ async def test_a_server_that_is_down_is_found_before_the_run(tmp_path):
             await environment.prepare(environment.load_tasks(["seeds:0-0"]))
 
 
-async def test_a_session_outlasts_a_slow_model_and_a_server_that_dies_fails_the_episode(tmp_path):
-    with hosted(tmp_path, ping_timeout=2) as (url, process):
+async def test_a_session_outlasts_a_slow_model_and_a_server_that_dies_fails_the_episode(tmp_path, monkeypatch):
+    """A server hangs up on a session that does not answer its pings."""
+    pongs, pong = [], ClientWebSocketResponse.pong
+    monkeypatch.setattr(ClientWebSocketResponse, "pong", lambda *given: pongs.append(given) or pong(*given))
+    with hosted(tmp_path) as (url, process):
 
         async def script(_, turn):
-            await asyncio.sleep(3) if turn == 0 else process.kill()
+            pongs.clear()
+            await until(lambda: len(pongs) >= 3) if turn == 0 else process.kill()
             return add(1)
 
         episode = await play(environment_of(f"{url}/counter", tmp_path), script)

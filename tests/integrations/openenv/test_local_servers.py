@@ -34,8 +34,14 @@ async def output_of(environment, code):
     return observed(await play(environment, [tagged(code), RIGHT]))[0]
 
 
-def newest_server():
-    depths = descendants()
+def processes_of(environment):
+    """By depth: 2 is what forks a keeper for each episode. Other tests' servers are children of this process too."""
+    (server,) = environment._servers.values()
+    return descendants(server._parent[0].pid)
+
+
+def newest_server(environment):
+    depths = processes_of(environment)
     return max(depths, key=depths.get)
 
 
@@ -91,7 +97,7 @@ async def test_an_agent_that_breaks_its_server_is_graded(coding, code):
 async def test_a_server_that_is_killed_from_outside_fails_its_episode_and_the_next_one_starts(coding, levels):
     def script(_, turn):
         if turn:
-            pid = newest_server()
+            pid = newest_server(coding)
             for _ in range(levels):
                 pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
             os.kill(pid, signal.SIGKILL)
@@ -103,22 +109,23 @@ async def test_a_server_that_is_killed_from_outside_fails_its_episode_and_the_ne
 
 async def test_nothing_of_an_episode_outlives_it_or_its_cancellation(coding):
     await play(coding, [RIGHT])
-    before, is_running = descendants(), asyncio.Event()
+    await until(lambda: max(processes_of(coding).values()) == 2)  # a keeper closes its tether before it has exited
+    before, is_running = processes_of(coding), asyncio.Event()
     detach = tagged("import subprocess; subprocess.Popen(['sleep', '3600'], start_new_session=True)")
 
     def script(_, turn):
         if turn:
-            assert len(descendants()) == len(before) + 3
+            assert len(processes_of(coding)) == len(before) + 3
             is_running.set()
         return tagged("while True: pass") if turn else detach
 
     assert (await play(coding, [detach, RIGHT])).reward == 1
-    await until(lambda: descendants() == before)
+    await until(lambda: processes_of(coding) == before)
     playing = asyncio.create_task(play(coding, script))
     await is_running.wait()
     playing.cancel()
     await asyncio.wait([playing])
-    await until(lambda: descendants() == before)
+    await until(lambda: processes_of(coding) == before)
 
 
 @pytest.mark.long

@@ -103,5 +103,5 @@ app.mount("/echo", openenv.create_app(Echo, openenv.CallToolAction, openenv.Call
 app.mount("/counter", openenv.create_app(Counter, Move, Total, max_concurrent_envs=16))
 app.mount("/single", openenv.create_app(Counter, Move, Total))
 app.mount("/locked", locked(openenv.create_app(Counter, Move, Total)))
-config = uvicorn.Config(app, log_level="warning", ws_ping_interval=0.5, ws_ping_timeout=float(sys.argv[1]))
+config = uvicorn.Config(app, log_level="warning", ws_ping_interval=0.5, ws_ping_timeout=600)
 uvicorn.Server(config).run([socket.socket(fileno=0)])
