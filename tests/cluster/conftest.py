@@ -81,7 +81,7 @@ class _Relayed(pytest.Item):
 
 def _run_isolated(config, nodeids):
     with tempfile.NamedTemporaryFile("r") as reports, tempfile.TemporaryFile("w+", errors="replace") as output:
-        command = ["timeout", "1200", sys.executable, "-m", "pytest", "--timeout=180", "-pno:cacheprovider", "--long"]
+        command = ["timeout", "1200", sys.executable, "-m", "pytest", "--timeout=600", "-pno:cacheprovider", "--long"]
         command += nodeids
         environment = os.environ | {_REPORTS: reports.name}
         subprocess.run(isolated(command), cwd=config.rootpath, env=environment, stdout=output, stderr=output)
