@@ -31,6 +31,7 @@ UNREADABLE = (OSError, ValueError, KeyError, TypeError, UserError, pa.ArrowExcep
 """What reading raises for a file that is gone, damaged or from a later release."""
 
 _BATCH_ROWS = 64  # a step's file can be larger than the memory
+_places_by_schema: dict[bytes | None, list[int]] = {}
 
 
 class EpisodeFile(NamedTuple):
@@ -50,9 +51,11 @@ class EpisodeFile(NamedTuple):
         if self.is_journal:
             return pa.Table.from_pylist([self._entry(whole=False)], SUMMARY)
         with pa.OSFile(self.path) as source:
-            file = pq.ParquetFile(source, pre_buffer=False)
-            check_version(Path(self.path), int((file.metadata.metadata or {})[b"format_version"]))
-            return file.read(SUMMARY.names, use_threads=False)
+            reader = pq.ParquetReader()  # a ParquetFile works out its columns' places anew, and holds the GIL for that
+            reader.open(source, pre_buffer=False)
+            stored = reader.metadata.metadata or {}
+            check_version(Path(self.path), int(stored[b"format_version"]))
+            return reader.read_all(_summary_places(reader, stored.get(b"ARROW:schema")), use_threads=False)
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """With those of `columns` that it has."""
@@ -84,6 +87,16 @@ class EpisodeFile(NamedTuple):
         entry: Row = json.loads(data if whole or not 0 < start < end else data[:start] + data[end:])
         check_version(path, entry["format_version"])
         return entry
+
+
+def _summary_places(reader: pq.ParquetReader, schema: bytes | None) -> list[int]:
+    """Of the summary's columns that the file has."""
+    if schema is not None and schema in _places_by_schema:
+        return _places_by_schema[schema]
+    paths = reader.column_paths
+    places = [paths.index([name]) for name in SUMMARY.names if [name] in paths]
+    _places_by_schema[schema] = places
+    return places
 
 
 def episode_files(run_dir: Path) -> list[EpisodeFile]:
