@@ -37,6 +37,7 @@ def pytest_xdist_make_scheduler(config, log):
     from xdist.scheduler import LoadFileScheduling
 
     shared = {"tests/cluster/": "ray", "tests/inference/vllm/": "vllm", "tests/sync/": "vllm"}
+    shared["tests/integrations/verifiers/"] = "verifiers"  # a second worker would reinstall what the first is using
 
     class Scheduling(LoadFileScheduling):
         def _split_scope(self, nodeid):

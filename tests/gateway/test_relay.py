@@ -1,3 +1,4 @@
+import time
 from contextlib import asynccontextmanager
 
 import pytest
@@ -55,9 +56,9 @@ async def test_a_rate_limit_is_waited_out_on_our_time_and_a_lasting_fault_fails_
         _,
     ):
         with session.clock.stopped():  # so that only what the calls charge shows
-            before = session.clock.now()
+            before, started = session.clock.now(), time.monotonic()
             assert (await ask(endpoint, "Q")).is_success
-            assert session.clock.now() - before < 0.3
+            assert session.clock.now() - before <= time.monotonic() - started - 0.3
         assert (await ask(endpoint, "Q")).status_code == 401
     assert "answered 500: down" in session.failure
 
