@@ -1,7 +1,8 @@
 """The keys under `trainer.algorithm`."""
 
 import re
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -35,6 +36,13 @@ _READ_BY = {
 
 
 _NONE_IS_OFF = BeforeValidator(lambda value: None if value == "none" else value)
+
+
+def unread_keys(choices: Mapping[str, Any]) -> Iterator[str]:
+    """Those that the estimator or the loss in `choices` would ignore. A user's function may read any of them."""
+    for key, (choice, readers) in _READ_BY.items():
+        if choices.get(choice) in _ESTIMATORS + _LOSSES and choices[choice] not in readers:
+            yield key
 
 
 def _function_or(*names: str) -> AfterValidator:
@@ -120,12 +128,12 @@ class AlgorithmConfig(Section):
 
     @model_validator(mode="after")
     def _ignores_nothing(self) -> Self:
-        """By value, since a stored config names every key. A user's function may read any of them."""
-        for key, (choice, readers) in _READ_BY.items():
-            chosen, default = getattr(self, choice), AlgorithmConfig.model_fields[key].default
-            if getattr(self, key) != default and chosen in _ESTIMATORS + _LOSSES and chosen not in readers:
+        """By value, since a stored config names every key."""
+        for key in unread_keys(dict(self)):
+            (choice, readers), default = _READ_BY[key], AlgorithmConfig.model_fields[key].default
+            if getattr(self, key) != default:
                 raise ValueError(
-                    f"{choice}={chosen} would ignore {key}, which is for {readers[0]}. "
+                    f"{choice}={getattr(self, choice)} would ignore {key}, which is for {readers[0]}. "
                     f"Leave trainer.algorithm.{key} at {str(default).lower()}."
                 )
         if self.advantage_estimator == "none":

@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from skyrl_agent.algorithms.config import unread_keys
+from skyrl_agent.config.idle_keys import idle_overrides
 from skyrl_agent.config.sections import Config
 from skyrl_agent.config.skyrl_keys import canonical, without_fixed_keys
 from skyrl_agent.config.yaml_text import parse_yaml
@@ -23,6 +25,7 @@ type _Settings = dict[str, Any]
 """Values by dotted key."""
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
+_ALGORITHM = "trainer.algorithm."
 # Inside these, a name is data and may hold dots: an image, a variable, a header.
 _FREE_MAPS = ("stand_ins", "env", "labels", "extra_headers")
 # The options of a harness, sandbox or algorithm mean nothing to another, so choosing one leaves the recipe's behind.
@@ -30,7 +33,6 @@ _OPTIONS_OF = {
     "harbor_trial_config.agent.name": "harbor_trial_config.agent.kwargs",
     "harbor_trial_config.agent.import_path": "harbor_trial_config.agent.kwargs",
     "harbor_trial_config.environment.type": "harbor_trial_config.environment.kwargs",
-    "trainer.algorithm.policy_loss_type": "trainer.algorithm.clip_ratio_c",
     "trainer.algorithm.advantage_estimator": "trainer.critic",
 }
 
@@ -50,10 +52,8 @@ def load_config(recipe: str | Path, overrides: Override | Sequence[Override] = (
     for name in ("trainer", "policy", "model"):
         section = section.setdefault(name, {}) if isinstance(section, dict) else section
     config = validate(Config, nested)
-    if "trainer.fully_async.max_staleness_steps" in changes and not config.trainer.fully_async.enabled:
-        logger.warning(
-            "trainer.fully_async.max_staleness_steps has no effect without trainer.fully_async.enabled=true."
-        )
+    for notice in idle_overrides(changes, config.trainer):
+        logger.warning("%s", notice)
     return config
 
 
@@ -157,10 +157,11 @@ def _parse_override(override: str) -> _Settings:
 def _overridden(settings: _Settings, changes: _Settings) -> _Settings:
     for choice, options in _OPTIONS_OF.items():
         is_made = choice in settings or choice.endswith("import_path")  # which outranks a recipe's agent.name
-        if is_made and (chosen := changes.get(choice, settings.get(choice))) != settings.get(choice):
-            if choice.endswith("policy_loss_type") and {".", ":"} & set(str(chosen)):  # it may read any key
-                continue
+        if is_made and changes.get(choice, settings.get(choice)) != settings.get(choice):
             settings = {key: value for key, value in settings.items() if not key.startswith(options)}
+    algorithm = {key.removeprefix(_ALGORITHM): value for key, value in changes.items() if key.startswith(_ALGORITHM)}
+    unread = {_ALGORITHM + key for key in unread_keys(algorithm)}
+    settings = {key: value for key, value in settings.items() if key not in unread}
     return _replaced(settings, changes)
 
 

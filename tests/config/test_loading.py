@@ -10,6 +10,8 @@ from skyrl_agent.config.loading import shipped_recipes
 from skyrl_agent.errors import UserError
 from skyrl_agent.launch import reporting
 
+CORRECTION = "algorithm.off_policy_correction"
+
 
 def checked(recipe, *overrides):
     config = load_config(recipe, overrides)
@@ -235,3 +237,45 @@ def test_keys_in_a_list_are_neither_stored_nor_sent_and_no_query_is_sent(monkeyp
     monkeypatch.setattr(reporting, "following", lambda loggers, run, redact: run)
     assert "hidden-1" not in dump_config(config)
     assert "hidden" not in (sent := repr(reporting.reporting(config, "train"))) and "https://h/x?" in sent
+
+
+@pytest.mark.parametrize(
+    ("option", "switch"),
+    [
+        ("fully_async.max_staleness_steps=1", "fully_async.enabled=true"),
+        ("curriculum.rest_epochs=3", "curriculum.enabled=true"),
+        ("policy.model.lora.alpha=4", "policy.model.lora.rank=2"),
+        ("algorithm.kl_loss_coef=0.5", "algorithm.use_kl_loss=true"),
+        ("algorithm.kl_estimator_type=k1", "algorithm.use_kl_loss=true"),
+        ("algorithm.overlong_buffer_penalty_factor=2", "algorithm.overlong_buffer_len=4"),
+        ("algorithm.dynamic_sampling.max_sample_batches=3", "algorithm.dynamic_sampling.type=filter"),
+        *(
+            (f"{CORRECTION}.{kind}_tis_ratio_clip_high=9", f"{CORRECTION}.tis_ratio_type={kind}")
+            for kind in ("token", "sequence")
+        ),
+    ],
+)
+def test_an_override_of_a_feature_that_is_off_gets_a_warning(option, switch, caplog):
+    off = ["curriculum.enabled=false", "policy.model.lora.rank=0", "algorithm.overlong_buffer_len=0"]
+    load_config("quickstart", [f"trainer.{key}" for key in (*off, option, switch)])
+    assert caplog.messages == []
+    load_config("quickstart", [f"trainer.{key}" for key in (*off, option)])
+    (warning,) = caplog.messages
+    assert warning.startswith(f"trainer.{option.split('=')[0]} has no effect without trainer.{switch.split('=')[0]}")
+
+
+def test_a_correction_that_cannot_be_turned_off_says_so(caplog):
+    stale = ["trainer.fully_async.enabled=true", "trainer.fully_async.max_staleness_steps=1"]
+    load_config("quickstart", stale)
+    assert caplog.messages == []
+    load_config("quickstart", [*stale, f"trainer.{CORRECTION}.tis_ratio_type=none"])
+    assert "tis_ratio_type stays at token" in caplog.text
+
+
+@pytest.mark.parametrize("recipe", shipped_recipes())
+def test_one_key_swaps_the_loss_or_the_estimator_of_any_recipe(recipe):
+    before = load_config(recipe).trainer.algorithm
+    swapped = load_config(recipe, "trainer.algorithm.policy_loss_type=cispo").trainer.algorithm
+    assert (swapped.policy_loss_type, swapped.grpo_norm_by_std) == ("cispo", before.grpo_norm_by_std)
+    swapped = load_config(recipe, "trainer.algorithm.advantage_estimator=reinforce++").trainer.algorithm
+    assert (swapped.advantage_estimator, swapped.eps_clip_high) == ("reinforce++", before.eps_clip_high)
