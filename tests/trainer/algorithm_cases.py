@@ -30,6 +30,16 @@ ALGORITHMS = {
         }
     },
     "gspo": {"algorithm": GSPO | {"loss_reduction": "sequence_mean"}},
+    "rollout_is": {"algorithm": {"policy_loss_type": "rollout_is", "eps_clip_low": 0.4, "eps_clip_high": 0.5}},
+    "token TIS, shaped and overlong": {
+        "algorithm": {
+            "off_policy_correction": {"tis_ratio_type": "token", "token_tis_ratio_clip_high": 1.2},
+            "loss_reduction": "seq_mean_token_sum_norm",
+            "reward_shaping": "tests.trainer.cases:less_each_token",
+            "overlong_buffer_len": 56,
+            "overlong_buffer_penalty_factor": 5,
+        }
+    },
     "gae": {"algorithm": GAE, **CRITIC},
     "teacher alone": {"algorithm": {"advantage_estimator": "none"}, **TEACHER},
     "teacher and reward, gspo": {"algorithm": GSPO | {"teacher_kl_coef": 0.2}, **TEACHER},

@@ -51,3 +51,7 @@ def below_the_best(rewards):
 
 def with_a_bonus(advantages, logprobs, old_logprobs):
     return 0.1 * logprobs - (logprobs - old_logprobs).exp() * advantages
+
+
+def less_each_token(reward, episode):
+    return reward - 0.1 * episode.tree.sampled_count

@@ -39,29 +39,40 @@ def graded_episodes(groups):
     return [episode for group in groups for episode in group.episodes if episode.reward is not None]
 
 
+def shaped(episode, algorithm):
+    """No reply has a limit but the context's."""
+    reward = episode.reward
+    if algorithm.reward_shaping == "tests.trainer.cases:less_each_token":
+        reward -= 0.1 * episode.tree.sampled_count
+    if buffer := algorithm.overlong_buffer_len:
+        longest = max(len(context) + len(reply) for context, reply in replies_in_context(episode.tree))
+        reward -= algorithm.overlong_buffer_penalty_factor * max(0, longest - algorithm.max_seq_len + buffer) / buffer
+    return reward
+
+
 def advantages_of(groups, algorithm, critic):
     """For each graded episode, a list with one for each token."""
     found = []
     for group in groups:
         graded = graded_episodes([group])
-        rewards = [episode.reward for episode in graded]
+        rewards = [shaped(episode, algorithm) for episode in graded]
         for index, episode in enumerate(graded):
-            count, others = episode.tree.sampled_count, rewards[:index] + rewards[index + 1 :]
+            count, reward, others = episode.tree.sampled_count, rewards[index], rewards[:index] + rewards[index + 1 :]
             match algorithm.advantage_estimator:
                 case "grpo":
                     spread = statistics.stdev(rewards) + 1e-6 if algorithm.grpo_norm_by_std and others else 1
-                    found.append([(episode.reward - sum(rewards) / len(rewards)) / spread] * count)
+                    found.append([(reward - sum(rewards) / len(rewards)) / spread] * count)
                 case "rloo":
-                    found.append([episode.reward - statistics.mean(others) if others else 0.0] * count)
+                    found.append([reward - statistics.mean(others) if others else 0.0] * count)
                 case "reinforce++":
-                    found.append([episode.reward * algorithm.gamma**left for left in reversed(range(count))])
+                    found.append([reward * algorithm.gamma**left for left in reversed(range(count))])
                 case "gae":
                     values = reply_values(critic, episode.tree).tolist()
-                    found.append(gae(episode.reward, values, algorithm.gamma, algorithm.lambd))
+                    found.append(gae(reward, values, algorithm.gamma, algorithm.lambd))
                 case "none":
                     found.append([0.0] * count)
                 case "tests.trainer.cases:below_the_best":
-                    found.append([episode.reward - max(rewards)] * count)
+                    found.append([reward - max(rewards)] * count)
     if algorithm.advantage_estimator in ("reinforce++", "gae"):
         everything = [value for values in found for value in values]
         mean, spread = statistics.mean(everything), statistics.stdev(everything)
@@ -105,14 +116,15 @@ def flat_loss(model, groups, algorithm, *, old=None, reference=None, temperature
             taught = reply_logprobs(teacher, episode.tree, temperature).detach()
             advantage = advantage + algorithm.teacher_kl_coef * (taught - before)
         losses = policy_losses(algorithm, new, before, rollout, advantage)
-        match algorithm.off_policy_correction.tis_ratio_type:
+        match (correction := algorithm.off_policy_correction).tis_ratio_type:
             case "token":
-                losses = losses * (before - rollout).exp().clamp(max=2)
+                losses = losses * (before - rollout).exp().clamp(max=correction.token_tis_ratio_clip_high)
             case "sequence":
-                losses = losses * (before - rollout).sum().exp().clamp(max=5)
+                losses = losses * (before - rollout).sum().exp().clamp(max=correction.sequence_tis_ratio_clip_high)
         if algorithm.use_kl_loss:
             d = new - reply_logprobs(reference, episode.tree, temperature).detach()
-            losses = losses + algorithm.kl_loss_coef * ((-d).exp() + d - 1).clamp(max=10)
+            estimates = {"k1": d, "k2": d * d / 2, "k3": ((-d).exp() + d - 1).clamp(max=10)}
+            losses = losses + algorithm.kl_loss_coef * estimates[algorithm.kl_estimator_type]
         sequences.append(losses)
     return reduced(sequences, algorithm)
 

@@ -46,17 +46,19 @@ def count_forward_passes(model):
     trees=st.sampled_from([True, True, False]),
     reduction=st.sampled_from(["token_mean", "sequence_mean", "seq_mean_token_sum_norm"]),
     tis=st.sampled_from([None, "token", "sequence"]),
-    kl=st.booleans(),
+    cap=st.sampled_from([1.2, 2, 5]),
+    kl=st.sampled_from([None, None, "k1", "k2", "k3"]),
     checkpointing=st.booleans(),
 )
 def test_random_forests_give_the_loss_and_gradient_of_flat_sequences(
-    model_type, seed, budget, trees, reduction, tis, kl, checkpointing
+    model_type, seed, budget, trees, reduction, tis, cap, kl, checkpointing
 ):
     algorithm = {
         "loss_reduction": reduction,
-        "use_kl_loss": kl,
+        "use_kl_loss": bool(kl),
+        "kl_estimator_type": kl or "k3",
         "kl_loss_coef": 0.3,
-        "off_policy_correction": {"tis_ratio_type": tis},
+        "off_policy_correction": {"tis_ratio_type": tis, f"{tis or 'token'}_tis_ratio_clip_high": cap},
     }
     config = configured(
         algorithm, max_tokens_per_microbatch=budget, prefix_trees=trees, gradient_checkpointing=checkpointing
@@ -248,3 +250,12 @@ def test_the_entropy_is_that_of_the_whole_distribution_at_each_trained_token(mod
     played = group(*(episode(reward, linear_tree([1, 2], reply)) for reward, reply in enumerate(replies)))
     metrics = Policy(model, configured(), temperature=0.7).step([played, group(episode(1), episode(1))])
     assert metrics["policy/entropy"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_reported_kl_is_the_mean_estimate_over_the_sampled_tokens():
+    model, reference, replies = tiny_model(), tiny_model(seed=1), [[3, 4, 5], [3, 6]]
+    own, its = (torch.cat([flat_logprobs(m, [1, 2], reply, 0.7) for reply in replies]) for m in (model, reference))
+    played = group(*(episode(reward, linear_tree([1, 2], reply)) for reward, reply in enumerate(replies)))
+    config = configured({"use_kl_loss": True, "kl_estimator_type": "k2"})
+    metrics = Policy(model, config, temperature=0.7, reference=reference).step([played])
+    assert metrics["policy/kl"] == pytest.approx(((own - its) ** 2 / 2).mean().item(), rel=1e-4)

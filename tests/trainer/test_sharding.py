@@ -20,6 +20,7 @@ CASES = {
     "experts": ({"model_type": "qwen3_moe"}, {}),
     "flat only": ({"model_type": "gemma2", "sliding_window": 3}, {}),
     "reference": ({}, {"algorithm": KL | {"loss_reduction": "sequence_mean"}}),
+    **{kind: ({}, {"algorithm": KL | {"kl_estimator_type": kind}}) for kind in ("k1", "k2")},
     "an episode on two ranks": ({}, {"algorithm": {"off_policy_correction": {"tis_ratio_type": "sequence"}}}),
     "offloaded": ({}, {"fsdp": {"cpu_offload": True}, "algorithm": KL}),
     "kept whole": ({}, {"fsdp": {"reshard_after_forward": False}, "gradient_checkpointing": False}),
