@@ -95,7 +95,8 @@ def _summary_places(reader: pq.ParquetReader, schema: bytes | None) -> list[int]
         return _places_by_schema[schema]
     paths = reader.column_paths
     places = [paths.index([name]) for name in SUMMARY.names if [name] in paths]
-    _places_by_schema[schema] = places
+    if len(places) == len(SUMMARY):  # or a damaged file would hide a column of all the others
+        _places_by_schema[schema] = places
     return places
 
 

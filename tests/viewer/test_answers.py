@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from skyrl_agent.episode import Task, Usage, Verdict
 from skyrl_agent.runs.episodes import episodes_path
 from skyrl_agent.tokens import TokenTree
-from skyrl_agent.viewer import search
+from skyrl_agent.viewer import files, search
 from skyrl_agent.viewer.files import EpisodeFile
 from tests.support.episodes import linear_tree
 from tests.support.viewed import COPY, SUM, add_to_journal, configure, played, record, store
@@ -164,6 +165,15 @@ def test_damaged_and_later_files_are_named_and_the_rest_is_shown(ask, run_dir):
     assert len(found(ask)) == 4
     assert standing(ask, "cheat") is None
     assert ask("metrics")["reward/mean"] == [None, 0.5, pytest.approx(2.5 / 3), None]
+
+
+def test_a_damaged_column_name_in_one_file_costs_the_others_nothing(run_dir, monkeypatch):
+    monkeypatch.setattr(files, "_places_by_schema", {})
+    damaged, whole, *_ = files.episode_files(run_dir)
+    path = Path(damaged.path)
+    path.write_bytes(path.read_bytes().replace(b"tampering", b"tampXring"))
+    assert "tampering" not in damaged.summary().column_names
+    assert whole.summary().column_names == files.SUMMARY.names
 
 
 def test_a_file_of_an_earlier_release_lacks_columns_and_is_shown(ask, run_dir):
