@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from enum import Enum, auto
@@ -10,6 +11,8 @@ from http import HTTPStatus
 import aiohttp
 
 from skyrl_agent.gateway.client import limit_named_in
+
+logger = logging.getLogger(__name__)
 
 _INTERVAL = 5
 _PATIENCE = 10
@@ -33,7 +36,7 @@ class PublicUrl:
     def __init__(self, url: str) -> None:
         self.url = url
         self.times_gone = 0
-        self._is_tried = self._has_answered = False
+        self._is_tried = self._has_answered = self._is_troubled = False
         self._watchers = 0
         self._watching: asyncio.Task[None]
 
@@ -78,12 +81,24 @@ class PublicUrl:
             async with aiohttp.request("GET", f"{self.url}/probe/v1/models", timeout=timeout) as answer:
                 is_ours = limit_named_in(await answer.text(errors="replace")) is not None
             self._has_answered |= is_ours
+            self._note(None if is_ours else f"it answered {answer.status}")
             if is_ours or answer.status in _THROTTLED or "Retry-After" in answer.headers:
                 return Health.NO_OUTAGE
             is_gone = answer.status in _NO_TUNNEL
         except (aiohttp.ClientError, TimeoutError) as error:
+            self._note(type(error).__name__)
             is_gone = getattr(error, "errno", None) == errno.ECONNREFUSED
         if not self._has_answered:
             return Health.NO_OUTAGE
         self.times_gone += is_gone
         return Health.GONE if is_gone else Health.AILING
+
+    def _note(self, trouble: str | None) -> None:
+        """Once for each spell, since the episodes that it spoils may be graded."""
+        if trouble and self._has_answered and not self._is_troubled:
+            logger.warning(
+                "generator.gateway.public_url no longer reaches the gateway (%s), so the agents that are working may "
+                "score too low. Check the tunnel, and see Outages in docs/harnesses.md.",
+                trouble,
+            )
+        self._is_troubled = bool(trouble)

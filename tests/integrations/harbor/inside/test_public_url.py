@@ -140,7 +140,7 @@ async def test_a_tunnel_that_was_gone_for_a_while_fails_the_episode(play, comman
     assert (episode.outcome, "public_url has stopped answering" in episode.verdict.error) == (Outcome.FAILED, True)
 
 
-async def test_only_a_url_that_has_answered_can_be_out_and_it_gets_time_to_recover(monkeypatch):
+async def test_only_a_url_that_has_answered_can_be_out_and_it_gets_time_to_recover(monkeypatch, caplog):
     answers = []
 
     async def answer(_):
@@ -169,6 +169,10 @@ async def test_only_a_url_that_has_answered_can_be_out_and_it_gets_time_to_recov
         unanswered.bind(("127.0.0.1", 0))
         url.url = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
         assert (await url.health(), url.times_gone) == (Health.GONE, 2)
+    assert re.findall(r"no longer reaches the gateway \((.*?)\)", caplog.text) == [
+        "it answered 429",
+        "ClientConnectorError",
+    ]
 
 
 @on_daytona

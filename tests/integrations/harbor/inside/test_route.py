@@ -64,13 +64,13 @@ async def test_an_offline_sandbox_reaches_its_own_episode_only_and_not_during_th
         return "; ".join([*(f"{STATUS} {each}" for each in tries), "echo 42 > answer"])
 
     async with AsyncExitStack() as stack:
-        test = f"{CHECK_ANSWER}\n{STATUS} http://127.0.0.1:{PORT}/v1/models; echo ${{OPENAI_BASE_URL-unset}}"
+        test = f"{CHECK_ANSWER}\n{STATUS} http://127.0.0.1:{PORT}/v1/models; echo $? ${{OPENAI_BASE_URL-unset}}"
         episode, engine = await play(
             command(), script, *where, LONG_REPLIES, toml=OFFLINE, test=test, on_gateway=gateways.append
         )
     assert (episode.outcome, episode.reward, episode.verdict.error) == (Outcome.COMPLETED, 1, None)
     assert episode.messages[2]["content"].split() == [">", "200", "426", *["404"] * 5, "000"]
-    assert episode.verdict.verifier_output.split()[-2:] == ["000", "unset"]
+    assert episode.verdict.verifier_output.split()[-3:] == ["000", "7", "unset"]  # curl's 7: refused
     assert (others[0].messages, sockets_of_other_networks()) == ([], [])
     assert_trains_what_was_sampled(episode.tree, engine.sampled[episode.id])
 
