@@ -69,11 +69,11 @@ class BaseGateway[S: BaseSession](ABC):
         app.add_route("/{secret}/v1/models", self._models, methods=["GET"])
         app.add_route("/{secret}/v1/responses", _no_websockets, methods=["GET"])
         app.add_route("/{secret}/v1/turns/{most:int}", self._limit_turns, methods=["PUT"])
+        logging.getLogger("uvicorn.error").addFilter(_is_not_about_websockets)
         self._server = _Server(
             uvicorn.Config(
                 app,
                 log_config=None,
-                log_level="error",  # or each request for a WebSocket would print advice to install a library
                 access_log=False,
                 lifespan="off",
                 ws="none",
@@ -225,6 +225,11 @@ def _episode_over(refusal: Callable[[Exception], Json]) -> Response:
 def _at_limit(limit: Limit, body: Json, status: int) -> Response:
     body["error"]["message"] += f" [{LIMIT_CODES[limit]}]"
     return _json(body, status)
+
+
+def _is_not_about_websockets(record: logging.LogRecord) -> bool:
+    """Or each request for one would print advice to install a library."""
+    return not str(record.msg).startswith(("Unsupported upgrade request", "No supported WebSocket library"))
 
 
 async def _no_websockets(_: Request) -> Response:
