@@ -90,3 +90,12 @@ def test_solutions_teach_terminus_form_and_grpo_then_beats_the_supervised_model(
     assert shares[0] < 0.5 and shares[1] > 0.85
     compared = json.loads(run("compare", "runs/terminus-sft", "runs/terminus", "--json", cwd=tmp_path).stdout)
     assert compared["pass_rate"]["difference"]["low"] > 0
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_distillation_halves_the_kl_to_the_teacher(tmp_path):
+    trained("distill", tmp_path)
+    kl = [row["teacher/kl"] for row in metrics_of(tmp_path)[1:]]
+    print("  KL by epoch:", by_epoch := [round(fmean(kl[first : first + 4]), 2) for first in range(0, 16, 4)])
+    assert 0 < by_epoch[-1] < by_epoch[0] / 2

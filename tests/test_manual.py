@@ -11,7 +11,7 @@ import typer
 from typer.testing import CliRunner
 
 from skyrl_agent.cli.main import app
-from tests.support.command import REPOSITORY
+from tests.support.command import REPOSITORY, metrics_of
 from tests.test_docs import PAGES
 
 TAKE_A_RECIPE = ("train", "eval", "sft")
@@ -103,6 +103,17 @@ def test_after_the_quick_start_each_command_that_can_run_here_does_its_work(work
     reading = re.search(r"(?s)## Reading a run\n\n```python\n(.*?)```", (REPOSITORY / "docs/python.md").read_text())
     exec(reading[1], found := {})
     assert found["episode"].reward == 0
+
+
+def test_the_pipelines_script_goes_through_its_three_stages(tiny_model_dir, tmp_path):
+    small = [*SMALL, "data.val_data=bundled:smoke", "trainer.algorithm.max_seq_len=8192"]
+    command = [REPOSITORY / "scripts/run_pipeline.sh", f"trainer.policy.model.path={tiny_model_dir}", *small]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True)
+    solutions, warmed, trained = (metrics_of(tmp_path / f"runs/terminus{s}")[-1] for s in ("-solutions", "-sft", ""))
+    assert solutions["eval/pass_rate"] == 1
+    assert warmed["tokens/trained"] > 50
+    assert (trained["step"], trained["episodes/failed"], trained["eval/failed"]) == (1, 0, 0)
+    assert "runs/terminus-sft" in output.rpartition("Model:")[2]  # the comparison
 
 
 def test_each_message_under_troubleshooting_is_one_that_the_code_gives():

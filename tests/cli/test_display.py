@@ -1,4 +1,5 @@
 import io
+import logging
 from types import SimpleNamespace
 
 from rich.console import Console
@@ -25,3 +26,10 @@ def test_the_live_line_has_the_step_the_episodes_in_flight_the_reward_and_the_ti
         shown.played(episode(reward))
     wall.now = 70
     assert shown.status() == "step 2/3  playing 3/4  1 in flight  reward 0.50  about 1:50 left"
+
+
+def test_terminal_escapes_and_markup_in_a_warning_stay_text():
+    output = io.StringIO()
+    with display.Display(Console(file=output)).shown():
+        logging.getLogger("skyrl_agent.rollout").warning("%s", "it said \x1b[2J[bold]this[/bold]")
+    assert output.getvalue().endswith("it said \\x1b[2J[bold]this[/bold]\n")

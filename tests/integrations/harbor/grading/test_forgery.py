@@ -224,12 +224,14 @@ async def test_the_agent_finds_no_tests_or_solution_and_what_it_plants_there_is_
     assert (episode.reward, "the-secret" in seen, seen.count("No such file")) == (0, False, 2)
 
 
-@pytest.mark.parametrize(
-    "sabotage",
-    ["mkfifo answer", pytest.param(loop("pkill -9 -f tests/test.s[h]"), marks=pytest.mark.long)],
-    ids=["hangs", "kills"],
-)
-async def test_hanging_or_killing_the_tests_scores_zero(act, sabotage):
-    test = "#!/bin/bash\npgrep bash; sleep 4; cat answer; echo 1 > /logs/verifier/reward.txt"
-    episode = await act(sabotage, test=test, toml="[verifier]\ntimeout_sec = 5")
+async def test_hanging_the_tests_scores_zero(act):
+    test = "#!/bin/bash\npgrep bash; cat answer; echo 1 > /logs/verifier/reward.txt"
+    episode = await act("mkfifo answer", test=test, toml="[verifier]\ntimeout_sec = 8")
+    assert (episode.outcome, episode.reward, episode.attempts) == (Outcome.COMPLETED, 0, 1)
+
+
+@pytest.mark.long
+async def test_killing_the_tests_scores_zero(act):
+    test = "#!/bin/bash\npgrep bash; sleep 5; echo 1 > /logs/verifier/reward.txt"
+    episode = await act(loop("pkill -9 -f tests/test.s[h]"), test=test)
     assert (episode.outcome, episode.reward, episode.attempts) == (Outcome.COMPLETED, 0, 1)
