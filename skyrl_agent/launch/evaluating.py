@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from skyrl_agent.config import Config, dump_config, load_config
+from skyrl_agent.config import Config, load_config
 from skyrl_agent.config.environments import create_environment
 from skyrl_agent.config.loading import public_values
 from skyrl_agent.episode import Task
@@ -17,6 +17,7 @@ from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.config import SOLUTIONS
 from skyrl_agent.launch.frame import Result, dataset_names, logging_to, running, with_template_defaults
 from skyrl_agent.launch.reporting import reporting
+from skyrl_agent.launch.resuming import begin
 from skyrl_agent.locations import expanded
 from skyrl_agent.placement import open_site
 from skyrl_agent.preflight import preflight
@@ -24,7 +25,7 @@ from skyrl_agent.quiet import quiet_dependencies
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.runs.atomic import written
 from skyrl_agent.runs.checkpoints import Checkpoint, find_checkpoint
-from skyrl_agent.runs.fingerprints import changed_tasks, list_tasks, write_tasks
+from skyrl_agent.runs.fingerprints import changed_tasks, list_tasks
 from skyrl_agent.runs.folder import RunFolder, is_free, uses_tools
 from skyrl_agent.runs.liveness import is_abandoned_evaluation
 from skyrl_agent.runs.manifest import MODEL_KEY, read_manifest
@@ -93,8 +94,7 @@ async def evaluate(
             generator = (await stack.enter_async_context(serving(loadable, site, tokenizer, None))).generator
         listed = list_tasks({"data.val_data": tasks})
         changed = frozenset(changed_tasks(folder.path, listed))
-        folder.begin(dump_config(config), None, Conditions({"eval": subject}, changed_tasks=changed))
-        write_tasks(folder.path, listed, is_new=True)
+        begin(folder, None, listed, config, Conditions({"eval": subject}, changed_tasks=changed))
         progress.describe_episodes = generator.describe
         datasets = dataset_names(environment, config.data.val_data, tasks)
         evaluator = Evaluator(tasks, generator, folder, config.trainer, progress, datasets, settings)

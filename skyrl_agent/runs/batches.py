@@ -41,7 +41,7 @@ def order_of_play(step: int, phase: Phase) -> tuple[int, bool]:
 
 def _batches(folder: Path, form: re.Pattern[str], phase: Phase | None) -> list[Batch]:
     try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        entries = list(os.scandir(folder))
     except OSError:
         return []
     batches = [
@@ -49,4 +49,4 @@ def _batches(folder: Path, form: re.Pattern[str], phase: Phase | None) -> list[B
         for entry in entries
         if (match := form.fullmatch(entry.name)) and phase in (None, match["phase"])
     ]
-    return sorted(batches, key=lambda batch: order_of_play(batch.step, batch.phase))
+    return sorted(batches, key=lambda batch: (order_of_play(batch.step, batch.phase), batch.entry.name))
