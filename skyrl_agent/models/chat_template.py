@@ -37,6 +37,7 @@ class ChatTemplate:
         self.stop_ids = frozenset(stop_ids)
         self.on_tools: Callable[[], None] | None = None
         """Called once, when a request first offers tools."""
+        self.reasoning_marks: tuple[str, str] | None = ("<think>", "</think>")
         self._tokenizer = tokenizer
         self._variables = dict(variables or {})
         added = tokenizer.added_tokens_decoder
@@ -119,6 +120,11 @@ class ChatTemplate:
             stop_texts=stop,
             keeps_stop=keeps_stop,
         )
+
+    def answer_text(self, prompt_ids: Sequence[int], reply_ids: Sequence[int]) -> str:
+        """The sampled text that follows the reasoning, which is empty until the reasoning has ended."""
+        text: str = self.parse(prompt_ids, reply_ids, (), ())["content"]
+        return text
 
     def _render(self, messages: Sequence[Message], tools: Tools) -> str:
         marked = []

@@ -1,13 +1,20 @@
 """Loads models and tokenizers, and explains why one cannot be loaded."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.system.installation import expanded
@@ -65,13 +72,15 @@ def load_tokenizer(path: str, chat_template: Path | None = None) -> Any:
 
 
 def load_stop_ids(path: str, tokenizer: Any) -> frozenset[int]:
-    """The ids that end a reply: the tokenizer's, and those in the model's generation settings."""
-    try:
-        listed = GenerationConfig.from_pretrained(_expanded(path)).eos_token_id
-    except OSError:  # the file is optional
-        listed = None
-    ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
-    return frozenset(token for token in ids if token is not None)
+    """The ids that the model's files say end a reply. `ChatTemplate` adds those that its template ends turns with."""
+    listed = [tokenizer.eos_token_id]
+    with suppress(OSError):  # the file is optional
+        listed.append(GenerationConfig.from_pretrained(_expanded(path)).eos_token_id)
+    config, _ = PreTrainedConfig.get_config_dict(_expanded(path))  # the file itself, since a class has default ids
+    listed += [config.get("eos_token_id"), (config.get("text_config") or {}).get("eos_token_id")]
+    return frozenset(
+        token for ids in listed for token in (ids if isinstance(ids, list) else [ids]) if token is not None
+    )
 
 
 def check_context(path: str, max_seq_len: int, key: str = _POLICY) -> None:
