@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from skyrl_agent.inference.config import EngineConfig
 from skyrl_agent.inference.embedded.attention import QuerySpan, plan_attention
 from skyrl_agent.inference.embedded.forward import create_forward_pass
-from skyrl_agent.models.families import head_width, shares_prefixes
+from skyrl_agent.models.architectures import head_width, shares_prefixes
 from skyrl_agent.tokens import ROOT, common_prefix_length
 
 _SEPARATE_CONTEXTS = 4  # at once, in a SeparateDecoder: more would cost memory and gain no speed

@@ -11,7 +11,7 @@ from torch.nn.functional import rms_norm
 from transformers import PreTrainedModel
 
 from skyrl_agent.inference.embedded.attention import AttentionPlan, use_pooled_attention
-from skyrl_agent.models.families import has_fused_pass
+from skyrl_agent.models.architectures import has_fused_pass
 
 _WIDTHS = (96, 64, 32, 16)
 

@@ -11,7 +11,7 @@ from skyrl_agent.inference.config import EngineConfig, SamplingConfig
 from skyrl_agent.inference.embedded import engine as embedded
 from skyrl_agent.inference.embedded.engine import EmbeddedEngine
 from skyrl_agent.inference.engine import Request
-from skyrl_agent.models.families import FUSED_DECODERS, PLAIN_DECODERS
+from skyrl_agent.models.architectures import FUSED_DECODERS, PLAIN_DECODERS
 from tests.support.models import UNSHARED, flat_logprobs, tiny_model, tiny_tokenizer
 
 

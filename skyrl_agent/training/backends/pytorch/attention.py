@@ -17,7 +17,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from skyrl_agent.models.families import head_width
+from skyrl_agent.models.architectures import head_width
 from skyrl_agent.training.packing import Pack
 
 BLOCK = 128

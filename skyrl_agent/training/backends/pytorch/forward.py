@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from skyrl_agent.models.families import PLAIN_DECODERS, head_width
+from skyrl_agent.models.architectures import PLAIN_DECODERS, head_width
 from skyrl_agent.training.backends.pytorch.attention import PrefixStates, mask_arguments, use_tree_attention
 from skyrl_agent.training.backends.pytorch.sharding import Mesh
 from skyrl_agent.training.packing import Pack, PassCost

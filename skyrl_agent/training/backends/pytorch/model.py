@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.core_model_loading import revert_weight_conversion
 
 from skyrl_agent.errors import UserError
-from skyrl_agent.models.families import shares_prefixes
+from skyrl_agent.models.architectures import shares_prefixes
 from skyrl_agent.training.backend import AdamSettings, ModelInfo
 from skyrl_agent.training.backends.pytorch.attention import PrefixStates
 from skyrl_agent.training.backends.pytorch.forward import LogprobModule, OnEntropy, ValueModule, pass_cost

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from skyrl_agent.models.families import PLAIN_DECODERS
+from skyrl_agent.models.architectures import PLAIN_DECODERS
 from skyrl_agent.training.backends.pytorch import forward
 from skyrl_agent.training.batch import sequences_of
 from skyrl_agent.training.packing import Packer, TokenSequence

@@ -11,6 +11,7 @@ To give a family more:
 The tests take their cases from the two sets, and compare each family with a plain forward pass of transformers.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 PLAIN_DECODERS = frozenset(
@@ -25,11 +26,33 @@ FUSED_DECODERS = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 _BATCH_ROPES = ("dynamic", "longrope")  # these change their frequencies with the longest position in the batch
 
 
+@dataclass(frozen=True)
+class Packing:
+    """Says how the trainer packs a model's sequences. As text, it is a phrase for the user."""
+
+    uses_trees: bool
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{'prefix trees' if self.uses_trees else 'flat sequences'}, since {self.reason}"
+
+
+def packing_for(config: Any, max_seq_len: int) -> Packing:
+    """Choose prefix trees if attending to its ancestors there gives each token what its own flat sequence would."""
+    sizes = config.get_text_config()
+    window = getattr(sizes, "sliding_window", None)
+    rope = (getattr(sizes, "rope_parameters", None) or {}).get("rope_type", "default")
+    if config.model_type not in PLAIN_DECODERS:
+        return Packing(False, f"{config.model_type} is not a listed architecture")
+    if window and window < max_seq_len:
+        return Packing(False, "its sliding window is shorter than the context")
+    if rope in _BATCH_ROPES:
+        return Packing(False, f"its {rope} RoPE changes with the longest sequence in a pass")
+    return Packing(True, "it mixes tokens only by softmax attention")
+
+
 def shares_prefixes(config: Any, max_seq_len: int) -> bool:
-    """Say whether attending to its ancestors in a tree gives each token what its own flat sequence would."""
-    window = getattr(config, "sliding_window", None)
-    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    return config.model_type in PLAIN_DECODERS and (not window or window >= max_seq_len) and rope not in _BATCH_ROPES
+    return packing_for(config, max_seq_len).uses_trees
 
 
 def has_fused_pass(config: Any) -> bool:
