@@ -11,8 +11,7 @@ from pydantic.fields import FieldInfo
 
 from skyrl_agent.config import Config
 from skyrl_agent.integrations.harbor.settings import CommandOptions, MiniSweOptions, TerminusOptions
-from skyrl_agent.sandboxes.docker.options import DockerOptions
-from skyrl_agent.sandboxes.local.options import LocalOptions
+from skyrl_agent.sandboxes.options import DockerOptions, LocalOptions
 from skyrl_agent.system.schema import subsection
 
 type Rows = dict[str, tuple[str, str]]  # each key's default and meaning

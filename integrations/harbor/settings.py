@@ -16,9 +16,8 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from skyrl_agent.config.sections import GradingConfig
 from skyrl_agent.errors import UserError
-from skyrl_agent.sandboxes.docker.options import DockerOptions
 from skyrl_agent.sandboxes.lease import Owner
-from skyrl_agent.sandboxes.local.options import LocalOptions
+from skyrl_agent.sandboxes.options import DockerOptions, LocalOptions
 from skyrl_agent.system.installation import expanded
 from skyrl_agent.system.schema import Section, UserPath, validate
 

@@ -16,10 +16,9 @@ from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.integrations.openenv import container_relay
 from skyrl_agent.integrations.openenv.addresses import KEY
 from skyrl_agent.integrations.openenv.client import ServerConnection, ServerExit, client_over
-from skyrl_agent.sandboxes.docker.containers import SANDBOX_LABEL, remove_container
+from skyrl_agent.sandboxes.docker.containers import SANDBOX_LABEL, DockerInventory, remove_container
 from skyrl_agent.sandboxes.docker.engine import call, require_command
 from skyrl_agent.sandboxes.docker.images import pulled
-from skyrl_agent.sandboxes.docker.inventory import DockerInventory
 from skyrl_agent.sandboxes.inventory import reaped
 from skyrl_agent.sandboxes.lease import Owner
 from skyrl_agent.system.threads import outlast_cancellation

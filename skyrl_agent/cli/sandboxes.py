@@ -119,7 +119,7 @@ def prune(
 
     from skyrl_agent.sandboxes.local import images
     from skyrl_agent.sandboxes.local.cache import Cache
-    from skyrl_agent.sandboxes.local.options import LocalOptions
+    from skyrl_agent.sandboxes.options import LocalOptions
 
     options: LocalOptions | None = LocalOptions.model_validate({"cache_dir": cache_dir})
     if recipe and cache_dir:

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 PROVIDERS = ("docker", "daytona", "modal")
 """Those whose sandboxes can outlive a run."""
 _EXTRAS = {"docker": "harbor", "daytona": "harbor", "modal": "modal"}
+_INVENTORIES = {"docker": "docker.containers", "daytona": "daytona.inventory", "modal": "modal"}
 _AT_ONCE = 16
 _ROUNDS = 3
 _RECORD = ".sandbox-owner"
@@ -78,7 +79,7 @@ def require_sdk(kind: str) -> None:
 
 def open_inventory(kind: str, kwargs: Mapping[str, Any]) -> Inventory:
     require_sdk(kind)
-    module = importlib.import_module(f"{__package__}.{kind}.inventory")
+    module = importlib.import_module(f"{__package__}.{_INVENTORIES[kind]}")
     inventory: Inventory = getattr(module, f"{kind.title()}Inventory")(kwargs)
     return inventory
 

@@ -216,7 +216,7 @@ class FakeCloud:
             asyncio.run_coroutine_threadsafe(self.open(), self.loop).result()
             with (
                 mock.patch.multiple(TIMEOUTS, first_backoff=0.05, status_interval=0.5),
-                mock.patch("skyrl_agent.sandboxes.local.commands.resume_tmux", lambda _: None),  # no cloud does that
+                mock.patch("skyrl_agent.sandboxes.local.container.resume_tmux", lambda _: None),  # no cloud does that
             ):
                 yield self
         finally:

@@ -19,7 +19,7 @@ from skyrl_agent.integrations.harbor.check.static import read
 from skyrl_agent.integrations.harbor.settings import read_settings
 from skyrl_agent.integrations.harbor.task_files import NormalizedCopies
 from skyrl_agent.rollout.config import RateLimitConfig
-from skyrl_agent.sandboxes.local.options import LocalOptions
+from skyrl_agent.sandboxes.options import LocalOptions
 from skyrl_agent.system.process import quiet_dependencies
 
 if TYPE_CHECKING:

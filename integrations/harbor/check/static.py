@@ -30,7 +30,7 @@ from skyrl_agent.integrations.harbor.task_files import TaskFiles, parse_toml, sc
 from skyrl_agent.sandboxes.build_context import BuildContext
 from skyrl_agent.sandboxes.docker import compose
 from skyrl_agent.sandboxes.local.dockerfile import check_definition
-from skyrl_agent.sandboxes.local.options import LocalOptions
+from skyrl_agent.sandboxes.options import LocalOptions
 from skyrl_agent.system.schema import known_keys
 
 # Keys of task.toml that Harbor would ignore, and values that it would take although they cannot work

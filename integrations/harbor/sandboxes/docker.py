@@ -23,9 +23,9 @@ from skyrl_agent.sandboxes.docker.compose import Project
 from skyrl_agent.sandboxes.docker.containers import (
     Json,
 )
-from skyrl_agent.sandboxes.docker.options import DockerOptions
 from skyrl_agent.sandboxes.docker.sandbox import ContainerRequest, DockerEngineSandbox
 from skyrl_agent.sandboxes.lease import current_lease
+from skyrl_agent.sandboxes.options import DockerOptions
 from skyrl_agent.sandboxes.protocol import LOG_FOLDERS, OPTIONS_KEY
 from skyrl_agent.system.schema import validate
 

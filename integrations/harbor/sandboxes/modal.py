@@ -24,9 +24,7 @@ from skyrl_agent.integrations.harbor.sandboxes.cloud import CloudSandbox
 from skyrl_agent.sandboxes.build_context import content_key
 from skyrl_agent.sandboxes.cloud import FaultKind, SingleFlight, Termination
 from skyrl_agent.sandboxes.commands import change_folder, refuse_invalid
-from skyrl_agent.sandboxes.modal.commands import ModalCommand
-from skyrl_agent.sandboxes.modal.errors import MODAL, configure_sdk, termination_of
-from skyrl_agent.sandboxes.modal.inventory import tags_of
+from skyrl_agent.sandboxes.modal import MODAL, ModalCommand, configure_sdk, tags_of, termination_of
 
 _TOKEN_TAG = "skyrl-agent.request"
 _LONGEST_LIFE = 24 * 3600  # Modal's

@@ -1,5 +1,1 @@
 """Sandboxes at Daytona."""
-
-from skyrl_agent.sandboxes.inventory import require_sdk
-
-require_sdk("daytona")

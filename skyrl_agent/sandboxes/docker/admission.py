@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary
 from docker.errors import APIError
 
 from skyrl_agent.sandboxes.docker.engine import EngineUnreachableError, engine_info
-from skyrl_agent.sandboxes.docker.options import DockerOptions
+from skyrl_agent.sandboxes.options import DockerOptions
 from skyrl_agent.sandboxes.protocol import OPTIONS_KEY
 from skyrl_agent.system.installation import cache_folder
 

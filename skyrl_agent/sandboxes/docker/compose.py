@@ -20,7 +20,7 @@ from dotenv import dotenv_values
 
 from skyrl_agent.sandboxes.build_context import content_key
 from skyrl_agent.sandboxes.docker import files, images
-from skyrl_agent.sandboxes.docker.containers import SANDBOX_LABEL, Json, SandboxResources, init_command
+from skyrl_agent.sandboxes.docker.containers import REPOSITORY, SANDBOX_LABEL, Json, SandboxResources, init_command
 from skyrl_agent.sandboxes.docker.engine import call, run_command
 from skyrl_agent.system.threads import in_thread, outlast_cancellation
 
@@ -112,9 +112,9 @@ class Project:
             text = dockerfile.read_text(errors="replace") if dockerfile.is_file() else ""
             build |= {"context": await in_thread(content_key, folder), "dockerfile": text}
         recipe = json.dumps([build, service.get("platform")], sort_keys=True)
-        name = f"{images.REPOSITORY}:{hashlib.sha256(recipe.encode()).hexdigest()[:24]}"
+        name = f"{REPOSITORY}:{hashlib.sha256(recipe.encode()).hexdigest()[:24]}"
         alone = {key: service[key] for key in ("build", "platform") if key in service} | {"image": name}
-        model = {"name": images.REPOSITORY, "services": {"image": alone}, "secrets": self._model.get("secrets", {})}
+        model = {"name": REPOSITORY, "services": {"image": alone}, "secrets": self._model.get("secrets", {})}
         return await images.once(name, lambda: self._compose(model, "build"))
 
     def _rewrite(self, api: APIClient, resources: SandboxResources) -> None:

@@ -1,4 +1,4 @@
-"""Creates and removes a sandbox's containers, networks and volumes, through the engine's API."""
+"""Creates, lists and removes sandboxes' containers, networks and volumes, through the engine's API."""
 
 import math
 import random
@@ -10,22 +10,27 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Any
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
+from requests import Timeout
 
-from skyrl_agent.errors import UserError
+from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.sandboxes.commands import last_line, listening_command, received_listener
-from skyrl_agent.sandboxes.docker.engine import is_local
-from skyrl_agent.sandboxes.docker.options import SUBNET_PREFIX, DockerOptions
-from skyrl_agent.sandboxes.lease import Lease
+from skyrl_agent.sandboxes.docker.engine import call, is_local
+from skyrl_agent.sandboxes.inventory import StoredImage, StoredSandbox
+from skyrl_agent.sandboxes.lease import MARK, RUN_LABEL, Lease, Owner
+from skyrl_agent.sandboxes.options import SUBNET_PREFIX, DockerOptions
 from skyrl_agent.sandboxes.protocol import OPTIONS_KEY
 
 type Json = dict[str, Any]
 
+REPOSITORY = "skyrl-agent-task"
+"""Every image that we build is a tag of this."""
 SANDBOX_LABEL = "skyrl-agent.sandbox"
 _EXPIRY_LABEL = "skyrl-agent.expires"
 GRACE_SECONDS = 60
@@ -320,3 +325,65 @@ def _when_free(remove: Callable[[str], object], name: str) -> None:
             time.sleep(pause)
         else:
             return
+
+
+class DockerInventory:
+    """Implements `Inventory`. A sandbox is listed while any of its containers, networks, volumes or images remains."""
+
+    image_quota: int | None = None
+
+    def __init__(self, kwargs: Mapping[str, Any]) -> None:
+        """The environment chooses the engine, as it does for the `docker` command, so no option matters here."""
+
+    async def sandboxes(self, run: str | None = None) -> list[StoredSandbox]:
+        labels = [*(f"{name}={value}" for name, value in MARK.items()), SANDBOX_LABEL]
+        filters = {"label": labels + ([] if run is None else [f"{RUN_LABEL}={run}"])}
+
+        def find(api: APIClient) -> list[dict[str, Any]]:
+            volumes = api.volumes(filters=filters)["Volumes"] or []
+            containers = api.containers(all=True, filters=filters)
+            return [*api.images(filters=filters), *volumes, *containers, *api.networks(filters=filters)]
+
+        found = {}
+        for part in await _ask(find):
+            name = part["Labels"][SANDBOX_LABEL]
+            found[name] = StoredSandbox(name, Owner.from_labels(part["Labels"]), _created(part))
+        return list(found.values())
+
+    async def remove(self, sandbox: StoredSandbox) -> None:
+        await _ask(lambda api: remove_sandbox(api, sandbox.id))
+
+    async def images(self) -> list[StoredImage]:
+        return [
+            StoredImage(name, _created(image))
+            for image in await _ask(lambda api: api.images(REPOSITORY))
+            for name in image["RepoTags"] or ()
+            if name.startswith(f"{REPOSITORY}:")
+        ]
+
+    async def remove_image(self, image: StoredImage) -> None:
+        def remove(api: APIClient) -> None:
+            try:
+                api.remove_image(image.name)
+            except NotFound:
+                return
+
+        if image.name.startswith(f"{REPOSITORY}:"):
+            await _ask(remove)
+
+    async def aclose(self) -> None:
+        """Each call has closed its own connection."""
+
+
+async def _ask[Result](work: Callable[[APIClient], Result]) -> Result:
+    try:
+        return await call(work)
+    except APIError as error:
+        raise RunError(f"Docker refused: {error.explanation}") from None
+    except Timeout:
+        raise RunError("Docker did not answer in time.") from None
+
+
+def _created(part: Mapping[str, Any]) -> datetime:
+    value = part.get("Created") or part["CreatedAt"]
+    return datetime.fromisoformat(value) if isinstance(value, str) else datetime.fromtimestamp(value, UTC)

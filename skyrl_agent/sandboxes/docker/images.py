@@ -12,13 +12,10 @@ from docker.errors import NotFound
 from filelock import FileLock, Timeout
 
 from skyrl_agent.sandboxes.build_context import content_key
-from skyrl_agent.sandboxes.docker.containers import Json
+from skyrl_agent.sandboxes.docker.containers import REPOSITORY, Json
 from skyrl_agent.sandboxes.docker.engine import call, run_command
 from skyrl_agent.system.installation import cache_folder
 from skyrl_agent.system.threads import in_thread
-
-REPOSITORY = "skyrl-agent-task"
-"""Every image that we build is a tag of this."""
 
 _making: dict[str, asyncio.Task[Json]] = {}
 _waiting = Counter[str]()

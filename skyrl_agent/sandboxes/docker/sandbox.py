@@ -29,11 +29,10 @@ from skyrl_agent.sandboxes.docker.containers import (
     remove_sandbox,
 )
 from skyrl_agent.sandboxes.docker.engine import EngineUnreachableError, call, engine_info
-from skyrl_agent.sandboxes.docker.events import EventWatcher
-from skyrl_agent.sandboxes.docker.options import DockerOptions
-from skyrl_agent.sandboxes.docker.storage import StorageWatcher
+from skyrl_agent.sandboxes.docker.monitor import EventWatcher, StorageWatcher
 from skyrl_agent.sandboxes.in_place import InPlace, ShellError, Survey, UnstoppableError
 from skyrl_agent.sandboxes.lease import Lease
+from skyrl_agent.sandboxes.options import DockerOptions
 from skyrl_agent.sandboxes.protocol import ENTRYPOINT_HEAD_START, Change, Handover, SandboxLostError, Watched
 from skyrl_agent.system.process import allow_many_open_files
 from skyrl_agent.system.threads import outlast_cancellation

@@ -1,7 +1,8 @@
-"""Moves files across the edge of a root whose contents cannot be trusted.
+"""Reads, writes, walks and copies the files of a root that an agent made, and may still be changing.
 
 The kernel is never left to follow a link here: each path is walked one name at a time from an open folder, and a
 link's target is read as the sandbox would read it. So no link, even one swapped in meanwhile, leads to the host.
+Nothing is read that could block. A walk works at any depth, with a bounded number of descriptors.
 """
 
 import contextlib
@@ -10,11 +11,11 @@ import math
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
-from skyrl_agent.sandboxes.local.trees import by_fd, copy_data, names_in, remove
 from skyrl_agent.sandboxes.local.users import as_root
 
 _MAX_LINKS = 40
@@ -216,3 +217,264 @@ def _copy_out(fd: int, target: Path) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with _closing(os.open(target, flags, info.st_mode & 0o755 | 0o600)) as copy:
             copy_data(source, copy, info.st_size)
+
+
+_OPEN_LEVELS = 16  # deeper folders are closed on the way down, and found again through `..`
+_PATH_BUDGET = 1 << 27  # characters in all the paths of one walk, which bounds its time and its memory
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)  # removed, or replaced by another kind of thing
+
+type Areas = Mapping[str, Path]
+"""The folders that a sandbox writes to: each one's path inside ("" for the root), and on the host."""
+
+
+class Entry(NamedTuple):
+    folder: int
+    """The open folder that holds it. Valid until the walk goes on."""
+    name: str
+    path: str
+    info: os.stat_result
+    is_done: bool = False
+    """A folder comes twice: before its contents, and with this set after them."""
+
+
+@dataclass
+class _Level:
+    fd: int
+    info: os.stat_result
+
+
+class _Cursor:
+    """A place in a tree."""
+
+    def __init__(self, top: Path) -> None:
+        self._levels: list[_Level] = []
+        self._push(os.open(top, os.O_PATH | os.O_DIRECTORY))
+
+    @property
+    def fd(self) -> int:
+        return self._levels[-1].fd
+
+    def down(self, name: str) -> None:
+        self._push(as_root(os.open, name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=self.fd))
+        if len(self._levels) > _OPEN_LEVELS:
+            os.close(self._levels[-2].fd)
+            self._levels[-2].fd = -1
+
+    def up(self) -> None:
+        above = self._levels[-2]
+        if above.fd < 0:
+            above.fd = as_root(os.open, "..", os.O_PATH, dir_fd=self.fd)
+            if not os.path.samestat(os.fstat(above.fd), above.info):
+                raise OSError(errno.EBUSY, "A folder was moved while it was read")
+        self._pop()
+
+    def close(self) -> None:
+        while self._levels:
+            self._pop()
+
+    def _push(self, fd: int) -> None:
+        self._levels.append(_Level(fd, os.fstat(fd)))
+
+    def _pop(self) -> None:
+        if (fd := self._levels.pop().fd) >= 0:
+            os.close(fd)
+
+
+def by_fd(fd: int) -> Path:
+    return Path(f"/proc/self/fd/{fd}")
+
+
+def walk(top: Path, prefix: str = "") -> Iterator[Entry]:
+    """All that is below `top`, with paths that start with `prefix`. What vanishes meanwhile is left out."""
+    budget = _PATH_BUDGET
+    with contextlib.closing(_Cursor(top)) as cursor:
+        folders: list[Entry] = []
+        pending = [_names(cursor.fd)]
+        while pending[-1] or folders:
+            if not pending[-1]:
+                pending.pop()
+                cursor.up()
+                yield folders.pop()._replace(folder=cursor.fd, is_done=True)
+                continue
+            name = pending[-1].pop()
+            path = f"{folders[-1].path if folders else prefix}/{name}"
+            if (budget := budget - len(path)) < 0:
+                raise OSError(errno.E2BIG, "The sandbox holds too many files, or too deep ones")
+            try:
+                entry = Entry(cursor.fd, name, path, _lstat(name, cursor.fd))
+            except FileNotFoundError:
+                continue
+            yield entry
+            if stat.S_ISDIR(entry.info.st_mode):
+                folders.append(entry)
+                try:
+                    cursor.down(name)
+                except OSError as error:
+                    if error.errno not in _GONE:
+                        raise
+                    yield folders.pop()._replace(is_done=True)
+                else:
+                    pending.append(_names(cursor.fd))
+
+
+def _lstat(name: str, folder: int) -> os.stat_result:
+    with contextlib.suppress(PermissionError):
+        return os.lstat(name, dir_fd=folder)
+    fd = as_root(os.open, name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    try:
+        return os.fstat(fd)  # here, so that its owner is the host's id like every other
+    finally:
+        os.close(fd)
+
+
+def names_in(folder: int) -> list[str]:
+    fd = as_root(os.open, by_fd(folder), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        return os.listdir(fd)  # noqa: PTH208 - it has no path
+    finally:
+        os.close(fd)
+
+
+def _names(fd: int) -> list[str]:
+    with unless_gone():
+        return names_in(fd)
+    return []
+
+
+@contextlib.contextmanager
+def unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _GONE:
+            raise
+
+
+def remove(folder: int, name: str) -> None:
+    """Remove whatever has this name, if anything has."""
+    with unless_gone():
+        fd = as_root(os.open, name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+        try:
+            if not stat.S_ISDIR(os.fstat(fd).st_mode):
+                return as_root(os.unlink, name, dir_fd=folder)
+            for entry in walk(by_fd(fd)):
+                with unless_gone():
+                    if entry.is_done:
+                        as_root(os.rmdir, entry.name, dir_fd=entry.folder)
+                    elif not stat.S_ISDIR(entry.info.st_mode):
+                        as_root(os.unlink, entry.name, dir_fd=entry.folder)
+            as_root(os.rmdir, name, dir_fd=folder)
+        finally:
+            os.close(fd)
+
+
+def copy_tree(source: Path, target: Path) -> None:
+    """Copy into an empty folder, keeping owners, modes, times, holes, hard links and an overlay's marks."""
+    linked: dict[int, str] = {}
+    stash = f".links-{os.urandom(8).hex()}"  # gives each file with several names a short one
+    with contextlib.closing(_Cursor(target)) as cursor:
+        top = cursor.fd
+        os.mkdir(stash, dir_fd=top)
+        for entry in walk(source):
+            name, info = entry.name, entry.info
+            if entry.is_done:
+                cursor.up()
+                _copy_mode_and_times(info, name, cursor.fd)
+            elif stat.S_ISDIR(info.st_mode):
+                os.mkdir(name, 0o700, dir_fd=cursor.fd)
+                cursor.down(name)
+                with unless_gone(), _opened(entry, stat.S_IFDIR) as (fd, _):
+                    _copy_attributes(fd, by_fd(cursor.fd))
+            elif stat.S_ISREG(info.st_mode) and info.st_nlink > 1 and info.st_ino in linked:
+                as_root(os.link, linked[info.st_ino], name, src_dir_fd=top, dst_dir_fd=cursor.fd)
+            else:
+                with unless_gone():
+                    info = _copy_entry(entry, cursor.fd)
+                    if stat.S_ISREG(info.st_mode) and info.st_nlink > 1 and info.st_ino not in linked:
+                        linked[info.st_ino] = f"{stash}/{info.st_ino}"
+                        as_root(os.link, name, linked[info.st_ino], src_dir_fd=cursor.fd, dst_dir_fd=top)
+        remove(top, stash)
+
+
+def read_link(entry: Entry) -> tuple[os.stat_result, str]:
+    """The status and the target of one and the same link."""
+    fd = as_root(os.open, entry.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=entry.folder)
+    try:
+        return os.fstat(fd), os.readlink("", dir_fd=fd)
+    finally:
+        os.close(fd)
+
+
+def _copy_entry(entry: Entry, folder: int) -> os.stat_result:
+    info = entry.info
+    if stat.S_ISLNK(info.st_mode):
+        info, link = read_link(entry)
+        os.symlink(link, entry.name, dir_fd=folder)
+        os.utime(entry.name, ns=(info.st_atime_ns, info.st_mtime_ns), dir_fd=folder, follow_symlinks=False)
+        _copy_owner(info, entry.name, folder)
+        return info
+    if stat.S_ISREG(info.st_mode):
+        with _opened(entry, stat.S_IFREG) as (source, info):
+            opened = os.fstat(source)
+            copy = os.open(entry.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            try:
+                copy_data(source, copy, opened.st_size)
+                _copy_attributes(source, by_fd(copy))
+            finally:
+                os.close(copy)
+            if (after := os.fstat(source)).st_ctime_ns != opened.st_ctime_ns:
+                info = after
+    else:  # a FIFO, a socket, or the device 0:0 with which an overlay notes a deletion
+        os.mknod(entry.name, info.st_mode, info.st_rdev, dir_fd=folder)
+    _copy_mode_and_times(info, entry.name, folder)
+    return info
+
+
+@contextlib.contextmanager
+def _opened(entry: Entry, kind: int) -> Iterator[tuple[int, os.stat_result]]:
+    """Open for reading, if it is still of this kind."""
+    with contextlib.ExitStack() as stack:
+        pinned = as_root(os.open, entry.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=entry.folder)
+        stack.callback(os.close, pinned)
+        info, path = os.fstat(pinned), by_fd(pinned)
+        if stat.S_IFMT(info.st_mode) != kind:
+            raise FileNotFoundError(errno.ENOENT, "It was replaced", entry.path)
+        fd = as_root(os.open, path, os.O_RDONLY | os.O_NONBLOCK)  # else a lease on the file would make us wait
+        stack.callback(os.close, fd)
+        yield fd, info
+
+
+def _copy_attributes(source: int, target: Path) -> None:
+    with contextlib.suppress(OSError):  # not every file system has them
+        for name in os.listxattr(source):
+            if name.startswith("user."):
+                os.setxattr(target, name, os.getxattr(source, name))
+
+
+def _copy_mode_and_times(info: os.stat_result, name: str, folder: int) -> None:
+    os.utime(name, ns=(info.st_atime_ns, info.st_mtime_ns), dir_fd=folder)
+    _copy_owner(info, name, folder)  # first, since it clears the set-id bits
+    as_root(os.chmod, name, stat.S_IMODE(info.st_mode), dir_fd=folder)
+
+
+def _copy_owner(info: os.stat_result, name: str, folder: int) -> None:
+    if (info.st_uid, info.st_gid) != (os.geteuid(), os.getegid()):
+        as_root(os.chown, name, info.st_uid, info.st_gid, dir_fd=folder, follow_symlinks=False)
+
+
+def copy_data(source: int, target: int, size: int) -> None:
+    """Copy up to `size`, keeping holes: neither a writer nor `truncate -s 1T` makes it endless."""
+    offset = 0
+    while offset < size:
+        try:
+            offset = os.lseek(source, offset, os.SEEK_DATA)
+            end = min(os.lseek(source, offset, os.SEEK_HOLE), size)
+        except OSError as error:
+            if error.errno != errno.ENXIO:  # only a hole is left
+                raise
+            break
+        os.lseek(target, offset, os.SEEK_SET)
+        if end <= offset or not (sent := os.sendfile(target, source, offset, end - offset)):
+            break
+        offset += sent
+    os.ftruncate(target, size)

@@ -9,10 +9,9 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from skyrl_agent.sandboxes.local.container import Container
-from skyrl_agent.sandboxes.local.files import Root
+from skyrl_agent.sandboxes.local.files import Areas, Root, copy_tree, read_link, unless_gone, walk
 from skyrl_agent.sandboxes.local.namespaces import Namespaces
 from skyrl_agent.sandboxes.local.processes import members, stopped
-from skyrl_agent.sandboxes.local.trees import Areas, copy_tree, read_link, unless_gone, walk
 from skyrl_agent.sandboxes.protocol import Change, Handover, Sandbox
 
 _RENEWED = ("/tests/", "/logs/verifier/")

@@ -27,10 +27,10 @@ from skyrl_agent.sandboxes.local.dockerfile import (
     steps_on_host,
 )
 from skyrl_agent.sandboxes.local.files import Root
+from skyrl_agent.sandboxes.local.limits import count
 from skyrl_agent.sandboxes.local.mounts import SITE_FOLDERS, Layering, LocalImage
 from skyrl_agent.sandboxes.local.namespaces import ContainerSpec
 from skyrl_agent.sandboxes.local.network import has_network_programs
-from skyrl_agent.sandboxes.local.watchdog import count
 from skyrl_agent.sandboxes.protocol import OPTIONS_KEY
 from skyrl_agent.system.threads import in_thread
 

@@ -25,9 +25,9 @@ from skyrl_agent.sandboxes.local.dockerfile import HOST, Dockerfile, read_docker
 from skyrl_agent.sandboxes.local.host import build_on_host, host_image
 from skyrl_agent.sandboxes.local.mounts import Healthcheck, Layering, LocalImage
 from skyrl_agent.sandboxes.local.network import require_network_programs
-from skyrl_agent.sandboxes.local.options import LocalOptions
 from skyrl_agent.sandboxes.local.programs import SYSTEM_PATH
 from skyrl_agent.sandboxes.local.users import ADD_USERS, user_namespace
+from skyrl_agent.sandboxes.options import LocalOptions
 from skyrl_agent.sandboxes.protocol import OPTIONS_KEY
 from skyrl_agent.system.installation import expanded
 from skyrl_agent.system.threads import in_thread

@@ -1,19 +1,32 @@
-"""Imposes a sandbox's limits, and finds out which of them this machine's kernel can hold."""
+"""Holds a sandbox to its limits: through the kernel where this machine allows, and otherwise by a watchdog.
+
+The watchdog looks a few times a second, from one thread that serves every sandbox.
+"""
 
 import contextlib
+import logging
+import math
 import os
+import posixpath
 import re
 import shlex
+import signal
+import stat
 import subprocess
-from collections.abc import Mapping
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from skyrl_agent.sandboxes.local.cache import Cache, Scratch
 from skyrl_agent.sandboxes.local.cgroups import PREFIX, CgroupParent, find_parents, limit_groups
+from skyrl_agent.sandboxes.local.files import Areas, Root, walk
 from skyrl_agent.sandboxes.local.mounts import Layering, on_own_disk
-from skyrl_agent.sandboxes.local.options import LocalOptions
+from skyrl_agent.sandboxes.local.processes import ProcessSet, signal_member
 from skyrl_agent.sandboxes.local.programs import HOST_ENV, as_namespace_root, program
+from skyrl_agent.sandboxes.options import LocalOptions
 
 MB = 1 << 20
 
@@ -134,3 +147,178 @@ def _can_mount(cache: Cache) -> bool:
 def _succeeds(script: str) -> bool:
     command = [*as_namespace_root(), program("sh"), "-c", script]
     return not subprocess.run(command, env=HOST_ENV, capture_output=True, start_new_session=True).returncode
+
+
+RESERVE = 1024 * MB
+"""When the cache's disk has less than this free, a sandbox that holds more than this is lost, to save the others."""
+_TICK = 0.1
+_RECOUNT = 10  # seconds after which files are counted even if the disk seems not to have filled
+_BLOCK = 4096  # the least that a file or a folder counts for
+
+logger = logging.getLogger(__name__)
+
+
+class LimitWatcher:
+    """Holds one sandbox to its limits."""
+
+    def __init__(
+        self, limits: Limits, cache: Cache, layers: Areas, root: Root, inside: Path, processes: ProcessSet, floor: int
+    ) -> None:
+        """`inside` is the sandbox's root as the host reaches it.
+
+        `floor` is how much of the layers does not count: what was copied there before it started.
+        """
+        self._limits, self.cache, self._layers, self._root = limits, cache, layers, root
+        self._proc, self._shm = inside / "proc", inside / "dev/shm"
+        self._processes = processes
+        self.lock = threading.Lock()
+        self.spare = MB
+        """Bytes allowed on top, so that one file which RLIMIT_FSIZE has stopped does not get a later command killed."""
+        self.is_clearing_up = False
+        """While it is, a new command would be killed with the guilty ones."""
+        self._floor = floor
+        self._started = time.monotonic()
+        self._loss: str | None = None
+        self._room, self._counted = float(limits.storage), time.monotonic()
+        self._next_look_for_reserve = 0.0
+
+    def loss(self) -> str | None:
+        """The reason, if the cache's disk has run out under this sandbox. Its writes may have failed, or been lost."""
+        self._loss = self._loss or self.cache.shortage(since=self._started)
+        return self._loss
+
+    def look(self, free: int, filled: int) -> None:
+        """`filled` is how much less is free on the disk than at the last look."""
+        limits = self._limits
+        if self.loss():
+            self._kill_all("the host's disk")
+            return
+        # An rlimit counts each user's processes apart.
+        if "pids" not in limits.support.cgroups and self._threads() > limits.processes:
+            self._kill_all("processes")
+        if limits.memory and "memory" not in limits.support.cgroups:
+            self._hold_memory(limits.memory)
+        # Counting files is dear, and no sandbox can have grown by more than the disk has.
+        self._room -= filled
+        now = time.monotonic()
+        is_due = not limits.support.disks and (self._room < 0 or now > self._counted + _RECOUNT)
+        if is_due or (free < RESERVE and filled and now > self._next_look_for_reserve):
+            self._hold_disk(free)
+            self._counted = time.monotonic()
+            self._next_look_for_reserve = self._counted + 10 * (self._counted - now)
+
+    def _hold_memory(self, limit: int) -> None:
+        shm = os.statvfs(self._shm)
+        room = limit - (shm.f_blocks - shm.f_bfree) * shm.f_frsize - (shm.f_files - shm.f_ffree) * 1024
+        sizes = {pid: self._kilobytes(pid, "status", rb"RssAnon|RssShmem|VmSwap") for pid in self._processes.members()}
+        if sum(sizes.values()) * 1024 > room:  # that was quick, but counted a shared page once for each process
+            sizes = {pid: self._kilobytes(pid, "smaps_rollup", rb"Pss_Anon|Pss_Shmem|SwapPss") for pid in sizes}
+        while sizes and sum(sizes.values()) * 1024 > room:
+            del sizes[largest := max(sizes, key=sizes.__getitem__)]
+            signal_member(self._proc, largest, signal.SIGKILL)
+
+    def _hold_disk(self, free: int) -> None:
+        used = count(self._layers)[0] - self._floor + self._unlinked()
+        limit = math.inf if self._limits.support.disks else self._limits.storage
+        if free < RESERVE < used <= limit + self.spare:  # the host lacks the room that the task was promised
+            self._loss = self.cache.describe_full()
+        elif used > limit + self.spare:
+            self._kill_all("disk")
+            total, files = count(self._layers)
+            used = total - self._floor
+            # Among files of one size, those of the most crowded folder go first.
+            crowds = Counter(posixpath.dirname(path) for _, path in files)
+            for size, path in sorted(files, key=lambda f: (f[0], crowds[posixpath.dirname(f[1])]), reverse=True):
+                if used <= 0.9 * limit:  # leaves the tests some room
+                    break
+                with contextlib.suppress(OSError):
+                    self._root.remove(path)
+                    used -= size
+            self._floor += int(max(0, used - 0.9 * limit))  # folders are left, and must not kill every later command
+        self._room = max(self._limits.storage + self.spare - used, MB)
+
+    def _unlinked(self) -> int:
+        """The bytes in files that are open but have no name."""
+        sizes = {}
+        for pid in self._processes.members():
+            with contextlib.suppress(OSError):
+                for path in (self._proc / f"{pid}/fd").iterdir():
+                    with contextlib.suppress(OSError):
+                        if not (info := path.stat()).st_nlink:
+                            sizes[info.st_dev, info.st_ino] = info.st_blocks * 512
+        return sum(sizes.values())
+
+    def _threads(self) -> int:
+        if len(pids := self._processes.members()) > self._limits.processes:
+            return len(pids)
+        threads = 0
+        for pid in pids:
+            with contextlib.suppress(OSError):
+                threads += (self._proc / f"{pid}/task").stat().st_nlink - 2
+        return threads
+
+    def _kill_all(self, limit: str) -> None:
+        logger.debug("a sandbox is over its limit on %s, so its processes are killed", limit)
+        self.is_clearing_up = True
+        self._processes.kill()
+
+    def _kilobytes(self, pid: int, file: str, names: bytes) -> int:
+        with contextlib.suppress(OSError):
+            text = (self._proc / f"{pid}/{file}").read_bytes()
+            return sum(map(int, re.findall(rb"(?m)^(?:%s):\s+(\d+)" % names, text)))
+        return 0
+
+
+def count(layers: Areas) -> tuple[int, list[tuple[int, str]]]:
+    """The bytes in the layers, and each file's share."""
+    total, files = 0, []
+    for inside, folder in layers.items():
+        with contextlib.suppress(OSError):  # what was counted until then still counts
+            for entry in walk(folder, inside):
+                size = max(_BLOCK, entry.info.st_blocks * 512)
+                if not stat.S_ISDIR(entry.info.st_mode):
+                    size //= max(1, entry.info.st_nlink)
+                    files.append((size, entry.path))
+                total += 0 if entry.is_done else size
+    return total, files
+
+
+_watches: set[LimitWatcher] = set()
+_changing = threading.Lock()
+_thread: threading.Thread | None = None
+
+
+@contextlib.contextmanager
+def watching(watch: LimitWatcher) -> Iterator[None]:
+    global _thread
+    with _changing:
+        _watches.add(watch)
+        if _thread is None:
+            _thread = threading.Thread(target=_patrol, name="sandbox-watchdog", daemon=True)
+            _thread.start()
+    try:
+        yield
+    finally:
+        with watch.lock, _changing:
+            _watches.remove(watch)
+
+
+def _patrol() -> None:
+    global _thread
+    was_free: dict[Path, int] = {}
+    while True:
+        with _changing:
+            if not (watches := list(_watches)):
+                _thread = None
+                return
+        started, free = time.thread_time(), {}
+        for watch in watches:
+            with watch.lock, contextlib.suppress(OSError):  # it may be ending
+                if watch in _watches:
+                    if (disk := watch.cache.path) not in free:
+                        info = os.statvfs(disk)
+                        free[disk] = info.f_bavail * info.f_frsize
+                    watch.look(free[disk], max(0, was_free.get(disk, free[disk]) - free[disk]))
+            watch.is_clearing_up = False
+        was_free = free
+        time.sleep(min(1, max(_TICK, 10 * (time.thread_time() - started))))  # about a tenth of a core at most

@@ -21,8 +21,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from skyrl_agent.sandboxes.local.cache import Cache, digest
+from skyrl_agent.sandboxes.local.files import copy_data
 from skyrl_agent.sandboxes.local.programs import SYSTEM_PATH, program
-from skyrl_agent.sandboxes.local.trees import copy_data
 from skyrl_agent.sandboxes.local.users import user_namespace
 
 # What a site installs or configures for itself. The host stand-in has empty folders of its own there.

@@ -25,9 +25,9 @@ from pathlib import Path
 
 from skyrl_agent.sandboxes.commands import CANNOT_RUN
 from skyrl_agent.sandboxes.local.cache import Cache, Scratch
-from skyrl_agent.sandboxes.local.files import Root
+from skyrl_agent.sandboxes.local.files import Areas, Root
 from skyrl_agent.sandboxes.local.firewall import Firewall
-from skyrl_agent.sandboxes.local.limits import MB, Limits
+from skyrl_agent.sandboxes.local.limits import MB, Limits, LimitWatcher, count, watching
 from skyrl_agent.sandboxes.local.mounts import (
     Layering,
     LocalImage,
@@ -40,9 +40,7 @@ from skyrl_agent.sandboxes.local.mounts import (
 from skyrl_agent.sandboxes.local.network import configure_network, connected
 from skyrl_agent.sandboxes.local.processes import ProcessHandle, ProcessSet
 from skyrl_agent.sandboxes.local.programs import HOST_ENV, program
-from skyrl_agent.sandboxes.local.trees import Areas
 from skyrl_agent.sandboxes.local.users import ROOT, User, identity_map, user_namespace
-from skyrl_agent.sandboxes.local.watchdog import LimitWatcher, count, watching
 
 _TIMEOUT = 60  # seconds for steps that take milliseconds
 _SPARE = 64 * MB  # of disk on top of the limit, kept from the agent so that there is room for the tests

@@ -25,9 +25,9 @@ from skyrl_agent.sandboxes.local.machine import prepare
 from skyrl_agent.sandboxes.local.mounts import Healthcheck, LocalImage
 from skyrl_agent.sandboxes.local.namespaces import ContainerSpec, ContainerStartError
 from skyrl_agent.sandboxes.local.network import configure_network, open_listener
-from skyrl_agent.sandboxes.local.options import LocalOptions
 from skyrl_agent.sandboxes.local.processes import is_at_work, is_running, members
 from skyrl_agent.sandboxes.local.programs import USE_DOCKER
+from skyrl_agent.sandboxes.options import LocalOptions
 from skyrl_agent.sandboxes.protocol import ENTRYPOINT_HEAD_START, LOG_FOLDERS, Handover, Watched
 from skyrl_agent.system.threads import in_thread
 

@@ -21,6 +21,27 @@ ADD_USERS = (
 )
 # Given every id, buildah would take itself for the machine's root, and write layers that only that can mount.
 _MAX_ID = 1 << 31
+# Makes `os` calls for a trainer that is not root, as root of its user namespace. Its stdin is a socket, on which each
+# message is a pickled call with the descriptors that the call names.
+_ROOT_HELPER = """
+import os, pickle, socket
+channel = socket.socket(fileno=0)
+while (received := socket.recv_fds(channel, 1 << 16, 4))[0]:
+    (name, args, kwargs, places), fds = pickle.loads(received[0]), received[1]
+    for place, fd in zip(places, fds, strict=True):
+        if isinstance(place, int):
+            args[place] = f"/proc/self/fd/{fd}"
+        else:
+            kwargs[place] = fd
+    try:
+        result = getattr(os, name)(*args, **kwargs)
+    except OSError as error:
+        result = error
+    opened = [result] if name == "open" and isinstance(result, int) else []
+    socket.send_fds(channel, [pickle.dumps(result)], opened)
+    for fd in (*fds, *opened):
+        os.close(fd)
+"""
 _creating, _asking = threading.Lock(), threading.Lock()
 _helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
@@ -144,9 +165,8 @@ def _helper_channel() -> socket.socket:
     global _helper
     if _helper is None or _helper[0].poll() is not None:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        script = Path(__file__).with_name("root_helper.py")
         with theirs:
-            command = [*user_namespace().enter(), sys.executable, "-I", "-S", str(script)]
+            command = [*user_namespace().enter(), sys.executable, "-I", "-S", "-c", _ROOT_HELPER]
             _helper = subprocess.Popen(command, env=HOST_ENV, stdin=theirs.fileno(), start_new_session=True), ours
     return _helper[1]
 

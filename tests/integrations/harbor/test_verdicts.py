@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from skyrl_agent.episode import Outcome
-from skyrl_agent.sandboxes.local.commands import LocalCommands
+from skyrl_agent.sandboxes.local.container import LocalCommands
 from tests.support.leaps import leaping
 from tests.support.scripted import Cut
 

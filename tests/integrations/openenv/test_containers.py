@@ -10,7 +10,7 @@ import pytest
 from skyrl_agent.episode import Limit, Outcome
 from skyrl_agent.errors import UserError
 from skyrl_agent.integrations.openenv.addresses import OPENENV
-from skyrl_agent.sandboxes.docker.inventory import DockerInventory
+from skyrl_agent.sandboxes.docker.containers import DockerInventory
 from tests.support.command import REPOSITORY
 from tests.support.docker import IMAGE
 from tests.support.openenv import APPS, environment_of, observed, play, play_group, tagged, until

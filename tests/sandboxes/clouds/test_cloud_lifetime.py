@@ -14,7 +14,7 @@ from skyrl_agent.sandboxes.cloud import TIMEOUTS, ProviderSession, Termination
 from skyrl_agent.sandboxes.daytona.client import DAYTONA
 from skyrl_agent.sandboxes.inventory import StoredSandbox
 from skyrl_agent.sandboxes.lease import Owner, current_lease
-from skyrl_agent.sandboxes.modal.inventory import owner_of, tags_of
+from skyrl_agent.sandboxes.modal import owner_of, tags_of
 
 
 @pytest.fixture(autouse=True)

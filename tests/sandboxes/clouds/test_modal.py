@@ -6,7 +6,7 @@ from skyrl_agent.episode import Outcome
 from skyrl_agent.integrations.harbor.sandboxes import cloud as archives
 from skyrl_agent.sandboxes.cloud import TIMEOUTS
 from skyrl_agent.sandboxes.commands import OUTPUT_LIMIT
-from skyrl_agent.sandboxes.modal.inventory import HARBORS_APP, ModalInventory
+from skyrl_agent.sandboxes.modal import HARBORS_APP, ModalInventory
 from skyrl_agent.sandboxes.protocol import SandboxLostError
 from tests.support.modal import modal_cloud
 from tests.support.sandbox_factory import output

@@ -20,11 +20,10 @@ from skyrl_agent.integrations.harbor.check import preflight
 from skyrl_agent.integrations.harbor.environment import HarborEnvironment
 from skyrl_agent.runs.config import RunConfig
 from skyrl_agent.runs.folder import RunFolder
-from skyrl_agent.sandboxes.docker.containers import SandboxResources, remove_sandbox
+from skyrl_agent.sandboxes.docker.containers import DockerInventory, SandboxResources, remove_sandbox
 from skyrl_agent.sandboxes.docker.files import make_folders
-from skyrl_agent.sandboxes.docker.inventory import DockerInventory
-from skyrl_agent.sandboxes.docker.options import DockerOptions
 from skyrl_agent.sandboxes.lease import RUN_LABEL, Lease, Owner
+from skyrl_agent.sandboxes.options import DockerOptions
 from tests.support.command import PROGRAM, run
 from tests.support.tasks import write_task
 

@@ -14,9 +14,9 @@ import pytest
 from skyrl_agent.episode import Outcome
 from skyrl_agent.integrations.harbor.environment import HarborEnvironment
 from skyrl_agent.rollout.generator import Generator
-from skyrl_agent.sandboxes.docker import admission, files, storage
+from skyrl_agent.sandboxes.docker import admission, files, monitor
 from skyrl_agent.sandboxes.docker.admission import ResourceRequest, admitted
-from skyrl_agent.sandboxes.docker.options import DockerOptions
+from skyrl_agent.sandboxes.options import DockerOptions
 from skyrl_agent.sandboxes.protocol import SandboxLostError
 from tests.support.docker import private_engine
 from tests.support.sandbox_factory import output
@@ -138,7 +138,7 @@ async def test_a_file_is_cut_back_to_the_limit_and_a_terminal_and_an_idle_server
 async def test_a_full_host_is_a_loss_except_to_the_sandbox_that_passed_its_limit(sandboxes, monkeypatch):
     honest, greedy = await asyncio.gather(sandboxes.start(), sandboxes.start(task={"storage_mb": 1}))
     await greedy.exec("fallocate -l 8M /big")
-    monkeypatch.setattr(storage, "_HOST_RESERVE", 1 << 60)
+    monkeypatch.setattr(monitor, "_HOST_RESERVE", 1 << 60)
     assert "full" in await honest.wait_lost()
     assert (await output(greedy, "echo on"), greedy.loss()) == ("on\n", None)
 

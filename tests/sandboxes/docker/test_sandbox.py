@@ -13,8 +13,8 @@ from skyrl_agent.errors import UserError
 from skyrl_agent.sandboxes.commands import MAKE_TESTS_RUNNABLE, OUTPUT_LIMIT, REMOVE_REWARDS
 from skyrl_agent.sandboxes.docker import containers, files
 from skyrl_agent.sandboxes.docker import sandbox as sandbox_module
-from skyrl_agent.sandboxes.docker.options import DockerOptions
 from skyrl_agent.sandboxes.lease import RUN_LABEL, Lease
+from skyrl_agent.sandboxes.options import DockerOptions
 from skyrl_agent.sandboxes.protocol import SandboxLostError
 from tests.support.docker import private_engine
 from tests.support.sandbox_factory import DOCKERFILE, factory_for, output

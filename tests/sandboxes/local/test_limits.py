@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from skyrl_agent.errors import UserError
-from skyrl_agent.sandboxes.local import machine, watchdog
+from skyrl_agent.sandboxes.local import limits, machine
 from skyrl_agent.sandboxes.local.cache import Cache
 from skyrl_agent.sandboxes.local.cgroups import PREFIX, sweep_groups
-from skyrl_agent.sandboxes.local.options import LocalOptions
 from skyrl_agent.sandboxes.local.processes import members
+from skyrl_agent.sandboxes.options import LocalOptions
 from skyrl_agent.sandboxes.protocol import SandboxLostError
 from tests.support.leaps import until_running
 
@@ -99,7 +99,7 @@ async def test_a_filled_disk_is_the_sandboxs_own(sandboxes, sandbox, options, ov
 
 
 async def test_many_files_and_nameless_ones_count_too(sandboxes, options, monkeypatch):
-    monkeypatch.setattr(watchdog, "_RECOUNT", 0.2)  # other tests free room on the same disk meanwhile
+    monkeypatch.setattr(limits, "_RECOUNT", 0.2)  # other tests free room on the same disk meanwhile
     sandbox = await sandboxes.start(task={"storage_mb": 8}, **options)
     for name in ("part$n", "/dev/fd/$fd"):
         fill = f"exec {{fd}}> gone; rm gone; head -c 1M /dev/zero > {name} || exit 1"
@@ -108,7 +108,7 @@ async def test_many_files_and_nameless_ones_count_too(sandboxes, options, monkey
 
 
 async def test_an_episode_that_uses_up_its_files_is_graded_as_it_stands(sandboxes, options, monkeypatch, tmp_path):
-    monkeypatch.setattr(watchdog, "_RECOUNT", 0.2)
+    monkeypatch.setattr(limits, "_RECOUNT", 0.2)
     sandbox = await sandboxes.start(task={"storage_mb": 8}, **options)
     await sandbox.mark()
     assert (await sandbox.exec("echo ok > work; mkdir m; cd m; seq 20000 | xargs touch && sleep 30")).return_code
@@ -127,7 +127,7 @@ async def test_a_large_sandbox_is_lost_to_save_the_rest_when_the_hosts_disk_runs
     command = asyncio.create_task(large.exec("sleep 60"))
     await until_running("sleep 60")
     blocks = itertools.cycle(range(4000, 3000, -1))
-    monkeypatch.setattr(watchdog, "RESERVE", 18 << 20)
+    monkeypatch.setattr(limits, "RESERVE", 18 << 20)
     monkeypatch.setattr(
         os, "statvfs", lambda path: os.statvfs_result((*(info := statvfs(path))[:4], next(blocks), *info[5:]))
     )
@@ -202,7 +202,7 @@ TRAINER = """
 import asyncio, sys
 from skyrl_agent.sandboxes.local import cache, container, host, limits, machine, namespaces
 from skyrl_agent.sandboxes.local.processes import members
-from skyrl_agent.sandboxes.local.options import LocalOptions
+from skyrl_agent.sandboxes.options import LocalOptions
 
 async def main():
     options = LocalOptions(cache_dir=sys.argv[1])

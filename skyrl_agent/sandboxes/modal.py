@@ -1,20 +1,102 @@
-"""Runs one command in a Modal sandbox."""
+"""Sandboxes at Modal: what its errors mean, how a command runs, and the list of a run's sandboxes."""
 
 import asyncio
+import logging
 import math
+import os
 import time
 import uuid
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import batched, count, takewhile
+from pathlib import Path
 from typing import Any
 
 import modal
+from grpclib.exceptions import StreamTerminatedError
+from modal import exception
+from modal._utils.async_utils import synchronizer
+from modal._utils.grpc_utils import RetryTimeoutError
 from modal.container_process import ContainerProcess
-from modal.exception import ResourceExhaustedError
+from modal.exception import NotFoundError, ResourceExhaustedError
+from modal_proto.api_pb2 import GenericResult, RPCRetryPolicy
 
-from skyrl_agent.sandboxes.cloud import TIMEOUTS, ProviderSession
+from skyrl_agent.errors import UserError
+from skyrl_agent.sandboxes.cloud import (
+    TIMEOUTS,
+    FaultKind,
+    Provider,
+    ProviderFault,
+    ProviderSession,
+    Termination,
+    call_provider,
+)
 from skyrl_agent.sandboxes.commands import TIMED_OUT, CommandResult, OutputBuffer
+from skyrl_agent.sandboxes.inventory import StoredImage, StoredSandbox
+from skyrl_agent.sandboxes.lease import FOLDER_LABEL, MARK, RUN_LABEL, Owner
 from skyrl_agent.sandboxes.protocol import SandboxLostError
+
+# The SDK's client for commands raises the last two as they come, where the rest of it raises its own errors.
+_DOWN = (
+    exception.ServiceError,
+    exception.InternalError,
+    exception.ConnectionError,
+    RetryTimeoutError,
+    StreamTerminatedError,
+    ConnectionError,
+)
+# Not among them: an exit, or a kill at the sandbox's own memory limit, both of which a command can bring about.
+_LOSSES = {
+    GenericResult.GENERIC_STATUS_TERMINATED: "was terminated from outside",
+    GenericResult.GENERIC_STATUS_TIMEOUT: "expired",
+    GenericResult.GENERIC_STATUS_IDLE_TIMEOUT: "was idle for too long",
+    GenericResult.GENERIC_STATUS_INIT_FAILURE: "could not be set up",
+    GenericResult.GENERIC_STATUS_INTERNAL_FAILURE: "was ended by a failure of Modal's",
+    GenericResult.GENERIC_STATUS_MEMORY_MANAGER_EVICTION: "was evicted because Modal's machine ran short of memory",
+}
+
+
+def configure_sdk() -> None:
+    """Has the SDK raise when it is throttled, and keeps the token out of debug logs."""
+    logging.getLogger("hpack").setLevel(logging.INFO)  # it logs every header
+    # Left alone, the SDK waits without bound, on the agent's time and unknown to the limiter.
+    os.environ.setdefault("MODAL_MAX_THROTTLE_WAIT", "0")
+
+
+def diagnose(error: BaseException) -> ProviderFault | None:
+    if isinstance(error, exception.NotFoundError | exception.SandboxFilesystemError) and error.__context__:
+        error = error.__context__  # a file transfer hides the real one
+    if isinstance(error, exception.ResourceExhaustedError):
+        details = getattr(error, "_grpc_details", None) or ()  # the public `details` is deprecated, with no successor
+        waits = [detail.retry_after_secs for detail in details if isinstance(detail, RPCRetryPolicy)]
+        return ProviderFault(FaultKind.BUSY, max(waits, default=None))
+    if isinstance(error, exception.AuthError | exception.PermissionDeniedError):
+        return ProviderFault(FaultKind.DENIED)
+    return ProviderFault(FaultKind.DOWN) if isinstance(error, _DOWN) else None
+
+
+async def termination_of(sandbox: modal.Sandbox) -> Termination | None:
+    try:
+        code = await sandbox.poll.aio()
+    except exception.NotFoundError:
+        return Termination(f"Modal no longer has sandbox {sandbox.object_id}", is_loss=True)
+    if code is None:
+        return None
+    loss = _LOSSES.get(final_status(sandbox))
+    return Termination(f"sandbox {sandbox.object_id} {loss or f'exited with code {code}'}", is_loss=loss is not None)
+
+
+def final_status(sandbox: modal.Sandbox) -> GenericResult.GenericStatus.ValueType:
+    """Read why a sandbox ended. The public exit code does not tell Modal's failure from a program's exit."""
+    result: GenericResult = synchronizer._translate_in(sandbox)._impl.result
+    return result.status
+
+
+MODAL = Provider("Modal", "MODAL_TOKEN_ID and MODAL_TOKEN_SECRET, or run `modal token new`", diagnose)
+
 
 _MAX_ARGUMENT = 60_000  # bytes; Modal takes 64 KiB for all of them
 _STDIN_CHUNK = 1 << 20
@@ -144,3 +226,69 @@ class ModalCommand:
 async def _read(stream: AsyncIterable[bytes], kept: OutputBuffer) -> None:
     async for chunk in stream:
         kept.add(chunk)
+
+
+HARBORS_APP = "__harbor__"
+_LONGEST = 50
+
+
+def tags_of(owner: Owner) -> dict[str, str]:
+    """An owner as Modal's tags, whose values are a few dozen letters, digits, dots, dashes and underscores."""
+    folder = urlsafe_b64encode(os.fsencode(owner.folder)).decode().rstrip("=")
+    pieces = {f"{FOLDER_LABEL}.{index}": "".join(piece) for index, piece in enumerate(batched(folder, _LONGEST))}
+    return {name: value[:_LONGEST] for name, value in owner.labels().items() if name != FOLDER_LABEL} | pieces
+
+
+def owner_of(tags: Mapping[str, str]) -> Owner:
+    folder = "".join(takewhile(bool, (tags.get(f"{FOLDER_LABEL}.{index}", "") for index in count())))
+    return replace(Owner.from_labels(tags), folder=Path(os.fsdecode(urlsafe_b64decode(folder + "=="))))
+
+
+class ModalInventory:
+    """Implements `Inventory` for one app. Modal keeps images itself, with no quota and no list."""
+
+    image_quota: int | None = None
+
+    def __init__(self, kwargs: Mapping[str, Any]) -> None:
+        configure_sdk()
+        self._app_name = kwargs.get("app_name", HARBORS_APP)
+
+    async def sandboxes(self, run: str | None = None) -> list[StoredSandbox]:
+        tags = MARK | ({} if run is None else {RUN_LABEL: run})
+
+        async def listed() -> list[modal.Sandbox]:
+            with suppress(NotFoundError):  # the app is made with its first sandbox
+                app = await modal.App.lookup.aio(self._app_name)
+                return [sandbox async for sandbox in modal.Sandbox.list.aio(app_id=app.app_id, tags=tags)]
+            return []
+
+        found = [sandbox for sandbox in await call_provider(MODAL, listed) if sandbox.returncode is None]
+        labelled = zip(found, await asyncio.gather(*map(_tags, found)), strict=True)
+        return [StoredSandbox(each.object_id, owner_of(labels), None) for each, labels in labelled if labels]
+
+    async def remove(self, sandbox: StoredSandbox) -> None:
+        async def terminate() -> None:
+            with suppress(NotFoundError):
+                await found.terminate.aio()
+
+        found = modal.Sandbox.from_id(sandbox.id)
+        if MARK.items() <= (await _tags(found)).items():
+            await call_provider(MODAL, terminate)
+
+    async def images(self) -> list[StoredImage]:
+        return []
+
+    async def remove_image(self, image: StoredImage) -> None:
+        raise UserError(f"{image.name}: Modal clears its images itself, so there is none to remove.")
+
+    async def aclose(self) -> None:
+        """The SDK owns its one client."""
+
+
+async def _tags(sandbox: modal.Sandbox) -> dict[str, str]:
+    async def read() -> dict[str, str]:
+        with suppress(NotFoundError):
+            return await sandbox.get_tags.aio()
+        return {}
+
+    return await call_provider(MODAL, read)
