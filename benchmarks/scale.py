@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.episodes import Ours, Script, command, cpu_seconds, terminus_reply
 from benchmarks.measuring import in_turn, report, require
 from skyrl_agent.episode import Episode
-from skyrl_agent.runs.journal import Journal
+from skyrl_agent.runs.resume import Journal
 
 _TICK = 0.02
 

@@ -9,7 +9,7 @@ from benchmarks.episodes import Ours, Script, command, terminus_reply
 from benchmarks.measuring import report
 from skyrl_agent.episode import Group
 from skyrl_agent.runs.episodes import write_episodes
-from skyrl_agent.runs.journal import Journal
+from skyrl_agent.runs.resume import Journal
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from skyrl_agent.config import Config
+from skyrl_agent.inputs.schema import subsection
 from skyrl_agent.integrations.harbor.settings import CommandOptions, MiniSweOptions, TerminusOptions
 from skyrl_agent.sandboxes.options import DockerOptions, LocalOptions
-from skyrl_agent.system.schema import subsection
 
 type Rows = dict[str, tuple[str, str]]  # each key's default and meaning
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from skyrl_agent.gateway.endpoint import Endpoint
     from skyrl_agent.jobs.job import Result
     from skyrl_agent.rollout.environment import Environment
-    from skyrl_agent.runs.reader import Run, StoredEpisode, compare, read_run
+    from skyrl_agent.runs.folder import Run, StoredEpisode, compare, read_run
     from skyrl_agent.sft import sft
     from skyrl_agent.train import train
 
@@ -51,7 +51,7 @@ _HOMES = {
     "gateway.endpoint": ("Endpoint",),
     "jobs.job": ("Result",),
     "rollout.environment": ("Environment",),
-    "runs.reader": ("Run", "StoredEpisode", "compare", "read_run"),
+    "runs.folder": ("Run", "StoredEpisode", "compare", "read_run"),
     "sft": ("sft",),
     "train": ("train",),
 }

@@ -24,8 +24,8 @@ from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.rollout.progress import Progress
 from skyrl_agent.runs.checkpoints import Checkpoint, find_checkpoint
 from skyrl_agent.runs.folder import is_free, uses_tools
-from skyrl_agent.runs.journal import ResumeConditions
 from skyrl_agent.runs.manifest import MODEL_KEY, is_abandoned_evaluation, read_manifest
+from skyrl_agent.runs.resume import ResumeConditions
 from skyrl_agent.runs.scores import score_settings
 from skyrl_agent.system.atomic import written
 from skyrl_agent.system.installation import expanded

@@ -19,17 +19,16 @@ from skyrl_agent.episode import Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.inference.engine import WeightSync
 from skyrl_agent.jobs import python_api
-from skyrl_agent.jobs.checkpointer import Checkpointer
+from skyrl_agent.jobs.checkpointing import Checkpointer, is_finished, run_identity
 from skyrl_agent.jobs.evaluator import Evaluator
 from skyrl_agent.jobs.job import Job, Result, from_last_export
-from skyrl_agent.jobs.preflight import preflight
-from skyrl_agent.jobs.resume import is_finished, run_identity
+from skyrl_agent.jobs.preflight import check_disk_space, preflight
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.rollout.progress import Progress
 from skyrl_agent.rollout.sampler import Schedule
 from skyrl_agent.runs.folder import RunFolder
-from skyrl_agent.runs.journal import ResumeConditions
 from skyrl_agent.runs.metrics import Metrics
+from skyrl_agent.runs.resume import ResumeConditions
 from skyrl_agent.runs.scores import score_settings
 from skyrl_agent.tokens import TokenTree
 
@@ -62,10 +61,10 @@ async def sft_async(
         if start and is_finished(folder, start, schedule, bool(held_out and settings.eval_interval > 0)):
             return await job.already_finished(start)
 
-        from skyrl_agent.jobs import build, disk_space  # these load torch, so they follow every quick check
+        from skyrl_agent.jobs import build  # it loads torch, so it follows every quick check
 
         tokenizer = build.checked_tokenizer(config)
-        disk_space.check_disk_space(settings, folder, schedule, start.step if start else 0, bool(held_out))
+        check_disk_space(settings, folder, schedule, start.step if start else 0, bool(held_out))
         template = build.chat_template(config, tokenizer)
         encoder = Encoder(template, settings.algorithm.max_seq_len, config.generator.gateway.keep_reasoning)
         await _check_that_any_fits(conversations, encoder)

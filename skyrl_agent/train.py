@@ -21,11 +21,10 @@ from skyrl_agent.episode import Group, Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.inference.engine import WeightSync, takes_turns
 from skyrl_agent.jobs import python_api
-from skyrl_agent.jobs.checkpointer import Checkpointer
+from skyrl_agent.jobs.checkpointing import Checkpointer, is_finished, run_identity, training_conditions
 from skyrl_agent.jobs.evaluator import Evaluator
 from skyrl_agent.jobs.job import Job, Result, from_last_export
-from skyrl_agent.jobs.preflight import preflight
-from skyrl_agent.jobs.resume import is_finished, run_identity, training_conditions
+from skyrl_agent.jobs.preflight import check_disk_space, preflight
 from skyrl_agent.rollout.agent_function import Agent
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.rollout.generator import Generator
@@ -79,11 +78,11 @@ async def train_async(
             await job.start_environment(())  # it removes the sandboxes that a killed run left
             return await job.already_finished(start)
 
-        from skyrl_agent.jobs import build, disk_space  # these load torch, so they follow every quick check
+        from skyrl_agent.jobs import build  # it loads torch, so it follows every quick check
 
         done = start.step if start else 0
         tokenizer = build.checked_tokenizer(config)
-        disk_space.check_disk_space(settings, folder, schedule, done, bool(held_out))
+        check_disk_space(settings, folder, schedule, done, bool(held_out))
         await job.start_environment(_upcoming_tasks(settings, sampler, held_out, done))
         placement = await job.place([*tasks, *held_out])  # in this process, or on Ray
         job.progress.working("loading the model")

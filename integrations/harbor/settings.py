@@ -16,10 +16,10 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from skyrl_agent.config.sections import GradingConfig
 from skyrl_agent.errors import UserError
+from skyrl_agent.inputs.schema import Section, UserPath, validate
 from skyrl_agent.sandboxes.lease import Owner
 from skyrl_agent.sandboxes.options import DockerOptions, LocalOptions
 from skyrl_agent.system.installation import expanded
-from skyrl_agent.system.schema import Section, UserPath, validate
 
 
 def _regular_expression(pattern: str) -> str:

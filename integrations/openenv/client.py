@@ -13,7 +13,7 @@ from typing import Any, Protocol, override
 
 import aiohttp
 
-from skyrl_agent.config.environment_keys import OpenEnvConfig
+from skyrl_agent.config.sections import OpenEnvConfig
 from skyrl_agent.errors import ProviderBusyError, UserError
 from skyrl_agent.integrations.openenv.actions import Json
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from skyrl_agent.episode import Message, Task
 from skyrl_agent.errors import UserError
+from skyrl_agent.inputs.tables import FORMATS, read_table
 from skyrl_agent.integrations.openenv.actions import Json
 from skyrl_agent.integrations.openenv.addresses import KEY, NAME
 from skyrl_agent.system.atomic import atomic_path
 from skyrl_agent.system.installation import expanded
-from skyrl_agent.system.tables import FORMATS, read_table
 
 _MAX_SEEDS = 1_000_000
 

@@ -1,23 +1,47 @@
-"""OpenEnv as an Environment: each episode is one session with a server."""
+"""Plays OpenEnv as an Environment. Each episode is one session, in which the model's replies become actions."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import aiohttp
 
 from skyrl_agent.config import Config
-from skyrl_agent.episode import Task, Verdict
+from skyrl_agent.config.sections import OpenEnvConfig
+from skyrl_agent.episode import Limit, Message, Task, Verdict
 from skyrl_agent.errors import ProviderBusyError, UserError
-from skyrl_agent.gateway.endpoint import Endpoint
-from skyrl_agent.integrations.openenv.actions import ControlActions, Json
+from skyrl_agent.gateway.endpoint import Endpoint, LimitError, ask, create_client
+from skyrl_agent.integrations.openenv.actions import (
+    ActionFormat,
+    ControlActions,
+    Json,
+    MalformedActionError,
+    action_format,
+    breaks_schema,
+    is_mcp,
+    observation_text,
+    shortened,
+)
 from skyrl_agent.integrations.openenv.addresses import ServerImage, ServerUrl, read_address
+from skyrl_agent.integrations.openenv.client import (
+    ConnectionLostError,
+    GarbledError,
+    OpenEnvServer,
+    OpenEnvSession,
+    OversizeError,
+    RemoteServer,
+    ServerConnection,
+    ServerError,
+    StepResult,
+    fetch_schema,
+    open_session,
+)
 from skyrl_agent.integrations.openenv.dataset import OpenEnvTask, load_tasks
-
-if TYPE_CHECKING:
-    from skyrl_agent.integrations.openenv.client import OpenEnvServer
-    from skyrl_agent.integrations.openenv.episode import OpenEnvEpisode
+from skyrl_agent.rollout.outcome import Evidence, Grade, decide
 
 
 class OpenEnvEnvironment:
@@ -38,7 +62,6 @@ class OpenEnvEnvironment:
 
     async def prepare(self, tasks: Sequence[Task]) -> None:
         """Check each server, and play its first task up to the first call to the model."""
-        from skyrl_agent.integrations.openenv.episode import StartError
 
         if self._config.server and not tasks:
             await self._server(self._config.server).check()
@@ -57,7 +80,7 @@ class OpenEnvEnvironment:
     async def running(self, upcoming: Iterable[Task]) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             if self._config.server and isinstance(read_address(self._config.server), ServerImage):
-                from skyrl_agent.integrations.openenv.container_server import swept_containers
+                from skyrl_agent.integrations.openenv.servers import swept_containers
 
                 await stack.enter_async_context(swept_containers(self._run_dir))
             try:
@@ -70,31 +93,26 @@ class OpenEnvEnvironment:
         return await (await self._episode(_own(task))).play(endpoint)
 
     async def _episode(self, task: OpenEnvTask) -> "OpenEnvEpisode":
-        from skyrl_agent.integrations.openenv.episode import OpenEnvEpisode
 
         name = task.server
         return OpenEnvEpisode(self._server(name), await self._schema(name), task, self._config, self._controls[name])
 
-    def _server(self, name: str) -> "OpenEnvServer":
+    def _server(self, name: str) -> OpenEnvServer:
         if name not in self._servers:
             match address := read_address(name):
                 case ServerUrl():
-                    from skyrl_agent.integrations.openenv.client import RemoteServer
-
                     self._servers[name] = RemoteServer(address.url, self._config)
                 case ServerImage():
-                    from skyrl_agent.integrations.openenv.container_server import ContainerServer
+                    from skyrl_agent.integrations.openenv.servers import ContainerServer
 
                     self._servers[name] = ContainerServer(address.name, self._config, self._run_dir)
                 case _:
-                    from skyrl_agent.integrations.openenv.local_server import LocalServer
+                    from skyrl_agent.integrations.openenv.servers import LocalServer
 
                     self._servers[name] = LocalServer(address, self._config, self._run_dir)
         return self._servers[name]
 
     async def _schema(self, name: str) -> Json:
-        from skyrl_agent.integrations.openenv.client import ConnectionLostError, fetch_schema
-        from skyrl_agent.integrations.openenv.episode import StartError
 
         async with self._fetching:
             if name not in self._schemas:
@@ -115,3 +133,259 @@ class OpenEnvEnvironment:
 def _own(task: Task) -> OpenEnvTask:
     assert isinstance(task, OpenEnvTask)
     return task
+
+
+class StartError(Exception):
+    """The environment did not get as far as its first observation."""
+
+
+class _EpisodeOverError(Exception):
+    """The episode cannot go on, and is graded as it stands."""
+
+    def __init__(self, *, limit: Limit | None = None, damage: str | None = None) -> None:
+        self.limit, self.damage = limit, damage
+
+
+class OpenEnvEpisode:
+    """Plays one episode in a session of its own, and tells a bad action from a broken server."""
+
+    _link: ServerConnection
+    _session: OpenEnvSession
+
+    def __init__(
+        self, server: OpenEnvServer, schema: Json, task: OpenEnvTask, config: OpenEnvConfig, controls: ControlActions
+    ) -> None:
+        self._server = server
+        self._schema = schema
+        self._task = task
+        self._config = config
+        self._controls = controls
+        self._tools: list[Json] = []
+        self._held = AsyncExitStack()
+        self._history: list[tuple[Json | None, StepResult]] = []  # the reset, and the actions that were accepted
+        self._rewards: list[float] = []
+        self._log: list[str] = []
+
+    async def check_start(self) -> None:
+        """Do all that comes before the first call to the model. Raises StartError."""
+        async with self._held:
+            await self._begin()
+
+    async def play(self, endpoint: Endpoint) -> Verdict:
+        started = time.monotonic()
+        async with self._held, create_client() as http:
+            try:
+                form, messages = await self._begin()
+            except StartError as error:
+                return decide(Evidence(fault=f"the OpenEnv environment did not start: {error}"))
+            times = {"sandbox_start": time.monotonic() - started}
+            try:
+                await self._turns(http, endpoint, form, messages)
+                evidence = Evidence()
+            except _EpisodeOverError as over:
+                evidence = Evidence(limit=over.limit, agent_error=over.damage)
+            except (ConnectionLostError, ServerError, StartError) as error:
+                evidence = Evidence(fault=f"the OpenEnv environment broke: {error}")
+        grade = Grade(self._reward(), output="\n".join(self._log))
+        return replace(decide(replace(evidence, grade=grade)), times=times)
+
+    async def _begin(self) -> tuple[ActionFormat, list[Message]]:
+        first, self._tools = await self._open()
+        self._history.append((None, first))
+        form = action_format(self._config.action_format, self._schema, self._tools)
+        instructions = form.instructions if self._config.instructions is None else self._config.instructions
+        messages = [dict(message) for message in self._task.prompt]
+        # Some chat templates take only one system message, and insist that roles alternate.
+        system = [messages.pop(0)["content"]] if messages and messages[0]["role"] == "system" else []
+        user = [messages.pop()["content"]] if messages and messages[-1]["role"] == "user" else []
+        if text := "\n\n".join(filter(None, [*system, instructions])):
+            messages.insert(0, {"role": "system", "content": text})
+        text = "\n\n".join(filter(None, [*user, self._shown(first)]))
+        return form, [*messages, {"role": "user", "content": text or "Begin."}]
+
+    async def _open(self) -> tuple[StepResult, list[Json]]:
+        link, seconds = None, self._config.start_timeout_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                link = self._link = await self._held.enter_async_context(self._server.connect())
+                self._session = await self._held.enter_async_context(open_session(link))
+                first = await self._session.reset(self._task.reset)
+                tools = await self._session.tools() if is_mcp(self._schema) else []
+        except TimeoutError:
+            raise StartError(
+                f"it was not ready within environment.openenv.start_timeout_seconds ({seconds:g})"
+            ) from None
+        except ServerError as error:
+            raise StartError(f"it answered {error.code or 'an error'}: {error}") from None
+        except ConnectionLostError as error:
+            raise StartError(f"{error}: {(await link.wait_exit()).cause}" if link else str(error)) from None
+        if first.is_done:
+            raise StartError(f"its reset says that the episode is done: {self._shown(first)}")
+        return first, tools
+
+    async def _turns(
+        self, http: aiohttp.ClientSession, endpoint: Endpoint, form: ActionFormat, messages: list[Message]
+    ) -> None:
+        fields = {"tools": form.tools} if form.tools else {}
+        for turn in range(1, endpoint.max_turns + 1):
+            try:
+                reply, _ = await ask(http, endpoint, messages, **fields)
+            except LimitError as error:  # if it closed the address, the gateway knows which limit that was
+                raise _EpisodeOverError(limit=None if error.limit is Limit.CALLS else error.limit) from None
+            try:
+                result = await self._step(form.read(reply))
+            except MalformedActionError as error:
+                text = shortened(str(error), self._config.max_observation_chars)
+                self._rewards.append(self._config.malformed_reward)
+                self._log.append(f"turn {turn}: refused: {text}")
+            else:
+                self._rewards += [] if result.reward is None else [result.reward]
+                self._log.append(f"turn {turn}: reward {result.reward}{', done' if result.is_done else ''}")
+                if result.is_done:
+                    return
+                text = self._shown(result) or "The observation is empty."
+            messages += [reply, *_answers(reply, text)]
+        raise _EpisodeOverError(limit=Limit.TURNS)
+
+    async def _step(self, action: Json) -> StepResult:
+        try:
+            async with asyncio.timeout(self._config.step_timeout_seconds):
+                result = await self._session.step(action)
+        except ServerError as error:
+            if error.code == "EXECUTION_ERROR":
+                await self._require_bad_action(action, str(error))
+            if error.code == "SESSION_ERROR":
+                await self._restore()
+                raise MalformedActionError("The action was refused: one of its values is not allowed.") from None
+            raise MalformedActionError(f"The action was refused: {error}") from None
+        except GarbledError:
+            raise
+        except OversizeError as error:
+            raise self._broken(str(error)) from None
+        except (ConnectionLostError, TimeoutError) as error:
+            ending = await self._link.wait_exit()
+            if ending.is_outage or (self._link.is_shared and isinstance(error, ConnectionLostError)):
+                raise ConnectionLostError(f"{str(error) or 'an action got no answer'}: {ending.cause}") from None
+            if isinstance(error, TimeoutError):
+                if await self._hangs_for_anyone(action):
+                    raise ConnectionLostError("it no longer answers an action that it has answered before") from None
+                raise self._broken(None, Limit.TIME) from None
+            raise self._broken(f"the agent broke its server: {ending.cause}") from None
+        if result.tool_fault and not breaks_schema(action, self._tools):
+            await self._require_bad_action(action, result.tool_fault, result)
+        if not result.is_tool_error:
+            self._controls.add(action)
+        self._history.append((action, result))
+        return result
+
+    async def _require_bad_action(self, action: Json, error: str, result: StepResult | None = None) -> None:
+        """Raise ConnectionLostError unless a replay in a second session rejects `action` and takes one like it."""
+        if self._config.step_errors == "observe":
+            return
+        controls = self._controls.like(action, error) if self._config.step_errors == "auto" else []
+        other, has_left = self._control_episode(), False
+        async with other._held:
+            if controls:
+                try:
+                    await other._open()
+                except ProviderBusyError:  # the server has room for only one of the two
+                    await other._held.aclose()
+                    await self._held.aclose()
+                    await other._reopened()
+                    has_left = True
+            if not controls or not await other._rejects_only(action, controls, self._history):
+                raise ConnectionLostError(
+                    f"its step raised: {error}\nIf bad actions do that, set environment.openenv.step_errors=observe."
+                )
+        if has_left:
+            await self._restore()
+            if result:  # it counted as a step
+                await self._accepts(action)
+
+    async def _rejects_only(
+        self, action: Json, controls: Sequence[Json], history: Sequence[tuple[Json | None, StepResult]]
+    ) -> bool:
+        with suppress(TimeoutError):
+            for earlier, _ in history:
+                if earlier is not None:
+                    await self._accepts(earlier)
+            if await self._accepts(action):  # the fault has passed
+                return False
+            for control in controls:
+                if await self._accepts(control):
+                    return True
+        return False
+
+    async def _hangs_for_anyone(self, action: Json) -> bool:
+        """Whether a new session hangs as well, on an action of the same kind that has worked before."""
+        if (control := self._controls.latest(action)) is None:
+            return False
+        await self._held.aclose()
+        other = self._control_episode()
+        async with other._held:
+            await other._reopened()
+            try:
+                await other._accepts(control)
+            except TimeoutError:
+                return True
+        return False
+
+    async def _accepts(self, action: Json) -> bool:
+        try:
+            async with asyncio.timeout(self._config.step_timeout_seconds):
+                return not (await self._session.step(action)).is_tool_error
+        except ServerError:
+            return False
+
+    def _control_episode(self) -> "OpenEnvEpisode":
+        return OpenEnvEpisode(self._server, self._schema, self._task, self._config, self._controls)
+
+    async def _restore(self) -> None:
+        """Replay the episode in a new session. OpenEnv drops one when a custom validator's error is not JSON."""
+        lost = "the server dropped the session over an invalid action, and it could not be restored"
+        await self._held.aclose()
+        try:
+            for action, before in self._history:
+                if action is None:
+                    again = await self._reopened()
+                else:
+                    async with asyncio.timeout(self._config.step_timeout_seconds):
+                        again = await self._session.step(action)
+                if (self._shown(again), again.reward, again.is_done) != (self._shown(before), before.reward, False):
+                    raise self._broken(lost)
+        except (ServerError, TimeoutError):
+            raise self._broken(lost) from None
+
+    async def _reopened(self) -> StepResult:
+        """Open a session again, waiting if another episode has taken its place at a full server."""
+        deadline = time.monotonic() + self._config.start_timeout_seconds
+        while True:
+            try:
+                return (await self._open())[0]
+            except ProviderBusyError as error:
+                await self._held.aclose()
+                if time.monotonic() > deadline:
+                    raise StartError(str(error)) from None
+                await asyncio.sleep(1)
+
+    def _broken(self, damage: str | None, limit: Limit | None = None) -> _EpisodeOverError:
+        """Count the turn as a refused one, so that a hang or a crash is no way round a penalty."""
+        self._rewards.append(self._config.malformed_reward)
+        self._log.append(damage or "the last action got no answer in time")
+        return _EpisodeOverError(limit=limit, damage=damage)
+
+    def _shown(self, result: StepResult) -> str:
+        text = observation_text(result.observation, self._config.observation_fields)
+        return shortened(text, self._config.max_observation_chars)
+
+    def _reward(self) -> float:
+        return sum(self._rewards if self._config.reward == "sum" else self._rewards[-1:])
+
+
+def _answers(reply: Message, text: str) -> list[Message]:
+    if not (calls := reply.get("tool_calls")):
+        return [{"role": "user", "content": text}]
+    texts = [text, *["Not run: only the first call of a reply is."] * (len(calls) - 1)]
+    return [
+        {"role": "tool", "tool_call_id": call["id"], "content": text} for call, text in zip(calls, texts, strict=True)
+    ]

@@ -14,6 +14,7 @@ from skyrl_agent.config import Config
 from skyrl_agent.episode import Limit, Task, Verdict
 from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.gateway.endpoint import Endpoint
+from skyrl_agent.inputs.tables import Record, read_table
 from skyrl_agent.integrations.verifiers.worker import (
     BUNDLED_ENV_ID,
     INSTALLER,
@@ -30,7 +31,6 @@ from skyrl_agent.rollout.environment import EpisodeLostError
 from skyrl_agent.rollout.outcome import Evidence, Grade, decide
 from skyrl_agent.system.atomic import atomic_path
 from skyrl_agent.system.installation import BUNDLED, BUNDLED_PREFIX, expanded
-from skyrl_agent.system.tables import Record, read_table
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from skyrl_agent.system.schema import Section
+from skyrl_agent.inputs.schema import Section
 
 type LossReduction = Literal["token_mean", "sequence_mean", "seq_mean_token_sum_norm"]
 type KLEstimator = Literal["k1", "k2", "k3"]

@@ -16,7 +16,7 @@ from skyrl_agent.config import Config
 from skyrl_agent.config.environments import create_environment
 from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.jobs.preflight import folder_problems, load_tasks, nearest_existing, placement_problems
-from skyrl_agent.runs.loggers.destination import logger_problems
+from skyrl_agent.runs.loggers.destinations import logger_problems
 from skyrl_agent.system.process import quiet_dependencies
 from skyrl_agent.system.terminal import printable
 

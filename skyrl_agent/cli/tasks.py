@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -10,18 +11,54 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from skyrl_agent.errors import RunError, UserError
+from skyrl_agent.system.atomic import atomic_path
 from skyrl_agent.system.installation import expanded
 from skyrl_agent.system.terminal import printable
-
-app = typer.Typer(help="Work with Harbor task folders, and prepare datasets.", no_args_is_help=True)
-
 
 if TYPE_CHECKING:
     from skyrl_agent.integrations.harbor.prepare.extraction import PrepareSummary
 
+app = typer.Typer(help="Work with Harbor task folders, and prepare datasets.", no_args_is_help=True)
+
 _MOST_WORKERS = 8  # beyond that, they wait for the one process that reads and renames
 _MOST_NAMED = 20
 _DAYTONA_SNAPSHOTS = 30
+
+_SCAFFOLD = {
+    "instruction.md": "Write the sum of the numbers in /app/numbers.txt to /app/sum.txt.\n",
+    "task.toml": """\
+[agent]
+timeout_sec = 300
+
+[verifier]
+timeout_sec = 60
+""",
+    "environment/Dockerfile": """\
+# The agent can read all that is in this image. Install here what the tests need, too.
+FROM debian:bookworm-slim
+WORKDIR /app
+COPY numbers.txt .
+""",
+    "environment/numbers.txt": "17\n4\n102\n",
+    "tests/test.sh": """\
+#!/bin/bash
+# Runs after the agent. The 0 comes first, so that every path leaves a reward.
+echo 0 > /logs/verifier/reward.txt
+
+if [ "$(cat /app/sum.txt)" = 123 ]; then
+  echo 1 > /logs/verifier/reward.txt
+fi
+""",
+    "solution/solve.sh": """\
+#!/bin/bash
+# Shows that the tests can be passed. The agent never sees it.
+sum=0
+while read -r number; do
+  sum=$((sum + number))
+done < /app/numbers.txt
+echo "$sum" > /app/sum.txt
+""",
+}
 
 
 @app.command("list")
@@ -48,13 +85,9 @@ def list_tasks(
 @app.command()
 def new(name: Annotated[str, typer.Argument(metavar="NAME", help="The folder to make, such as my-tasks/sum.")]) -> None:
     """Write a small task to change into your own. It passes `tasks check`."""
-    import shlex
-
-    from skyrl_agent.integrations.harbor.scaffold import FILES, write_scaffold
-
     folder = expanded(name)
     write_scaffold(folder)
-    lines = [f"Wrote {folder}:", *(f"  {file}" for file in FILES)]
+    lines = [f"Wrote {folder}:", *(f"  {file}" for file in _SCAFFOLD)]
     print(printable("\n".join([*lines, f"Change them, then run: skyrl-agent tasks check {shlex.quote(str(folder))}"])))
 
 
@@ -220,3 +253,20 @@ def _report(summary: "PrepareSummary") -> None:
         )
     if refused := summary.rows["refused"]:
         raise RunError(f"{refused} refused, as named above. The rest are ready.")
+
+
+def write_scaffold(folder: Path) -> None:
+    """Write a small task that is sound as it is, for the user to change."""
+    if folder.name.startswith((".", "__")) or not folder.name:
+        raise UserError(f"{folder}: a dataset skips names that start with . or __. Choose another, such as my-task.")
+    try:
+        if folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+            raise UserError(f"{folder} already exists. Choose another name.")
+        with atomic_path(folder) as draft:
+            for name, text in _SCAFFOLD.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).write_bytes(text.encode())
+                if name.endswith(".sh"):
+                    (draft / name).chmod(0o755)
+    except OSError as error:
+        raise UserError(f"{folder} cannot be written: {error.strerror}. Choose another place.") from None

@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from skyrl_agent.config.environment_keys import TEXT_ENVIRONMENTS
-from skyrl_agent.config.sections import Config
+from skyrl_agent.config.sections import TEXT_ENVIRONMENTS, Config
 from skyrl_agent.errors import UserError
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.system.installation import imported

@@ -16,9 +16,9 @@ from skyrl_agent.algorithms.config import unread_keys
 from skyrl_agent.config.sections import Config
 from skyrl_agent.config.skyrl_keys import canonical, idle_overrides, without_fixed_keys
 from skyrl_agent.errors import UserError
+from skyrl_agent.inputs.schema import flattened, known_keys, validate
 from skyrl_agent.system.installation import expanded
 from skyrl_agent.system.redaction import REDACTED, is_secret_name, redact, remember
-from skyrl_agent.system.schema import flattened, known_keys, validate
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from skyrl_agent.config.sections import TrainerConfig
 from skyrl_agent.errors import UserError
-from skyrl_agent.system.schema import is_under
+from skyrl_agent.inputs.schema import is_under
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from skyrl_agent.episode import Limit, Message, Outcome, Task
 from skyrl_agent.errors import UserError
+from skyrl_agent.inputs.tables import Record
 from skyrl_agent.models.messages import InvalidRequestError, normalized
-from skyrl_agent.system.tables import Record
 
 # A template that opens the reasoning itself leaves a reply with only the closing tag.
 _UNOPENED = re.compile(r"((?:(?!<think>).)*?)</think>\n+(.*)", re.DOTALL)

@@ -11,9 +11,9 @@ from skyrl_agent.conversations.atif import conversations_of_trajectory
 from skyrl_agent.conversations.conversation import COLUMNS, Conversation, conversations_of_row, lacks_replies
 from skyrl_agent.episode import Phase
 from skyrl_agent.errors import UserError
+from skyrl_agent.inputs.tables import FORMATS, is_table, read_table
 from skyrl_agent.runs.manifest import StoredBatch, read_manifest, stored_batches
 from skyrl_agent.system.installation import expanded
-from skyrl_agent.system.tables import FORMATS, is_table, read_table
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
-from skyrl_agent.system.schema import Section, UserPath
+from skyrl_agent.inputs.schema import Section, UserPath
 
 SOLUTIONS = "solutions"
 

@@ -16,8 +16,8 @@ from typing import Any, override
 import aiohttp
 
 from skyrl_agent.config import Config
-from skyrl_agent.config.environment_keys import TEXT_ENVIRONMENTS
 from skyrl_agent.config.environments import is_text_environment, load_class
+from skyrl_agent.config.sections import TEXT_ENVIRONMENTS
 from skyrl_agent.episode import Limit, Message, Task, Verdict
 from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.gateway.endpoint import Endpoint, LimitError, ask, create_client

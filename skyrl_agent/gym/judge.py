@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, override
 
 from skyrl_agent.config import Config
-from skyrl_agent.config.environment_keys import JudgeConfig
+from skyrl_agent.config.sections import JudgeConfig
 from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.config import key_for
 from skyrl_agent.gym.protocol import EpisodeFactory, Row, Step, TextEpisode, UngradedError, after_reasoning, shortened

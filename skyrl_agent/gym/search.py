@@ -19,7 +19,7 @@ import aiohttp
 from filelock import FileLock
 
 from skyrl_agent.config import Config
-from skyrl_agent.config.environment_keys import SearchConfig
+from skyrl_agent.config.sections import SearchConfig
 from skyrl_agent.errors import UserError
 from skyrl_agent.gym.dataset import read_records
 from skyrl_agent.gym.protocol import EpisodeFactory, Row, Step, TextEpisode, after_reasoning, tagged

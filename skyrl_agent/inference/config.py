@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from skyrl_agent.system.schema import Section
+from skyrl_agent.inputs.schema import Section
 
 
 class SamplingConfig(Section):

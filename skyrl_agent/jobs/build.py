@@ -18,7 +18,7 @@ from skyrl_agent.gateway.server import Gateway
 from skyrl_agent.inference.embedded.engine import EmbeddedEngine
 from skyrl_agent.inference.embedded.weight_sync import EmbeddedSync
 from skyrl_agent.inference.engine import Engine, WeightSync
-from skyrl_agent.jobs.placement import Placement, servers_to_start
+from skyrl_agent.jobs.job import Placement, servers_to_start
 from skyrl_agent.models.chat_template import ChatTemplate
 from skyrl_agent.models.export_template import template_as_trained
 from skyrl_agent.models.loading import check_context, default_device, load_model, load_stop_ids, load_tokenizer

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_agent.episode import Group, Task
+from skyrl_agent.inputs.schema import flattened
 from skyrl_agent.models.export_template import trained_with
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.rollout.generator import Generator
@@ -19,7 +20,6 @@ from skyrl_agent.runs.folder import RunFolder
 from skyrl_agent.runs.metrics import Metrics, evaluation_metrics
 from skyrl_agent.runs.scores import REASONING, Settings, score_of, write_score
 from skyrl_agent.system.atomic import written
-from skyrl_agent.system.schema import flattened
 
 logger = logging.getLogger(__name__)
 

@@ -1,37 +1,41 @@
-"""What surrounds `train`, `evaluate` and `sft`: the run folder, the log, the environment's lifetime and the result."""
+"""Holds open what surrounds `train`, `evaluate` and `sft`: the run folder, the log, the environment and Ray."""
 
 import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self, override
+from typing import TYPE_CHECKING, Any, Literal, Self, override
 
+from skyrl_agent.cluster.layout import LocalMachine, visible_gpus
 from skyrl_agent.config import Config, dump_config
-from skyrl_agent.config.environments import create_environment
+from skyrl_agent.config.environments import create_environment, max_concurrency
 from skyrl_agent.config.loading import public_values
 from skyrl_agent.episode import Task
 from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.jobs.evaluator import Evaluator, dataset_names, with_template_defaults
-from skyrl_agent.jobs.placement import Placement, open_placement
 from skyrl_agent.rollout.environment import Environment, HasLifecycle
 from skyrl_agent.rollout.generator import Generator
 from skyrl_agent.rollout.progress import Progress, StallMonitor
 from skyrl_agent.runs.checkpoints import Checkpoint, Identity
-from skyrl_agent.runs.fingerprints import TaskList, changed_tasks, check_tasks, list_tasks, write_tasks
 from skyrl_agent.runs.folder import RunFolder, last_export
-from skyrl_agent.runs.journal import ResumeConditions
-from skyrl_agent.runs.loggers.destination import LoggedRun
+from skyrl_agent.runs.loggers.destinations import LoggedRun
 from skyrl_agent.runs.loggers.follower import following
 from skyrl_agent.runs.metrics import Metrics
+from skyrl_agent.runs.resume import ResumeConditions, TaskList, changed_tasks, check_tasks, list_tasks, write_tasks
 from skyrl_agent.runs.scores import score_settings
 from skyrl_agent.system.installation import expanded
 from skyrl_agent.system.process import quiet_dependencies
 from skyrl_agent.system.redaction import REDACTED, is_secret_name, redact, redacting_logs, remember
+
+if TYPE_CHECKING:
+    from skyrl_agent.cluster.session import Cluster
+    from skyrl_agent.gateway.server import BaseGateway
 
 # A URL's user and its query, and the default of a ${VARIABLE}.
 _MAY_BE_SECRET = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=[\w/]\?)[\w%][^\s'\"]+|(?<=\w:-)[^}]+(?=\})")
@@ -48,6 +52,32 @@ class Result:
     """The export that training ended with, or the model that was evaluated."""
     was_finished: bool = False
     """The run had ended before, so nothing was done."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a run's parts are."""
+
+    machines: "LocalMachine | Cluster"
+    """Where the trainer's ranks and the engines run."""
+    environment: Environment
+    """The run's own, or the rollout workers that stand for it."""
+    gateway_host: str
+
+    def generator(self, config: Config, gateway: "BaseGateway[Any]") -> Generator:
+        """Build the generator, with the defaults that depend on the environment and on this machine."""
+        trainer, settings = config.trainer, config.generator
+        if settings.start_sandboxes_ahead is None:  # another environment may time its agent by the wall clock
+            settings = settings.model_copy(update={"start_sandboxes_ahead": config.environment.env_class == "harbor"})
+        rate_limit = settings.rate_limit.model_copy(update={"max_concurrency": max_concurrency(config)})
+        return Generator(
+            self.environment,
+            gateway,
+            settings.model_copy(update={"rate_limit": rate_limit}),
+            max_seq_len=trainer.algorithm.max_seq_len,
+            max_prompt_length=trainer.max_prompt_length,
+            max_groups=trainer.fully_async.num_parallel_generation_workers,
+        )
 
 
 class Job:
@@ -218,3 +248,42 @@ def _for_loggers(value: Any, name: str = "") -> Any:
     if isinstance(value, str) and is_secret_name(name):
         return REDACTED
     return _MAY_BE_SECRET.sub(REDACTED, redact(value)) if isinstance(value, str) else value
+
+
+def computes_on_ray(config: Config, *, trains: bool) -> bool:
+    placement = config.trainer.placement
+    return bool(placement.ray_address) or (trains and placement.world_size > 1)
+
+
+def needs_ray(config: Config, *, trains: bool) -> bool:
+    return computes_on_ray(config, trains=trains) or config.generator.num_rollout_workers > 0
+
+
+def servers_to_start(config: Config) -> int:
+    engines = config.generator.inference_engine
+    if config.generator.endpoint.base_url:
+        return 0
+    return engines.num_engines if engines.backend == "vllm" and not engines.remote_urls else 0
+
+
+@asynccontextmanager
+async def open_placement(config: Config, environment: Environment, *, trains: bool) -> AsyncIterator[Placement]:
+    """Join or start Ray if the run needs it, with its rollout workers. Otherwise everything is in this process."""
+    placement, gateway = config.trainer.placement, config.generator.gateway
+    machines: LocalMachine | Cluster = LocalMachine(
+        placement, [] if config.generator.endpoint.base_url else visible_gpus()
+    )
+    host = gateway.host
+    async with AsyncExitStack() as stack:
+        if needs_ray(config, trains=trains):
+            from skyrl_agent.cluster.session import open_cluster
+
+            cluster = await stack.enter_async_context(open_cluster(placement))
+            if computes_on_ray(config, trains=trains):
+                machines = cluster
+            if count := config.generator.num_rollout_workers:
+                create = partial(create_environment, config, config.run_path)
+                environment = await cluster.environment(create, environment, count)
+                if placement.ray_address and host in ("127.0.0.1", "0.0.0.0"):  # other nodes must reach it
+                    host = cluster.address
+        yield Placement(machines, environment, host)

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from skyrl_agent.gateway.config import EndpointConfig, GatewayConfig
 from skyrl_agent.inference.config import EngineConfig, SamplingConfig
-from skyrl_agent.system.schema import Section
+from skyrl_agent.inputs.schema import Section
 
 _MAX_BACKOFF_SECONDS = 60
 

@@ -12,7 +12,7 @@ from pydantic import PositiveInt, model_validator
 
 from skyrl_agent.algorithms.config import DynamicSamplingConfig
 from skyrl_agent.episode import PASSING_REWARD, Group, Task
-from skyrl_agent.system.schema import Section
+from skyrl_agent.inputs.schema import Section
 
 logger = logging.getLogger(__name__)
 

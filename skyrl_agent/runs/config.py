@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from skyrl_agent.system.schema import Section, UserPath
+from skyrl_agent.inputs.schema import Section, UserPath
 
 LoggerName = Literal["console", "wandb", "tensorboard", "mlflow"]
 

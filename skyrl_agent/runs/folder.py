@@ -1,4 +1,4 @@
-"""Manages a run's folder: its lock, its metrics, its checkpoints, and where it resumes."""
+"""Manages a run's folder. `RunFolder` locks it, writes it and finds where to resume, and `Run` reads it."""
 
 import asyncio
 import json
@@ -8,19 +8,24 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from skyrl_agent.episode import Group, Phase
+from skyrl_agent.episode import Episode, Group, Phase
 from skyrl_agent.errors import UserError
+from skyrl_agent.runs import scores
 from skyrl_agent.runs.checkpoints import Checkpoint, Checkpoints, Identity, check_same_run, saved_steps, step_folder
 from skyrl_agent.runs.config import RunConfig
-from skyrl_agent.runs.episodes import episodes_path, read_groups, write_episodes
-from skyrl_agent.runs.journal import Journal, ResumeConditions, journal_path, recover
-from skyrl_agent.runs.manifest import MODEL_KEY, read_config, read_manifest, write_manifest
+from skyrl_agent.runs.episodes import episodes_path, read_episodes, read_groups, write_episodes
+from skyrl_agent.runs.manifest import MODEL_KEY, read_config, read_manifest, stored_batches, write_manifest
 from skyrl_agent.runs.metrics import Metrics
+from skyrl_agent.runs.resume import Journal, ResumeConditions, journal_path, recover
+from skyrl_agent.runs.scores import Score, find_score
 from skyrl_agent.system.atomic import remove, remove_leftovers, write_text
+from skyrl_agent.system.installation import expanded
 from skyrl_agent.system.redaction import redact
 
 _MANIFEST = "run.json"
@@ -289,3 +294,65 @@ class RunFolder:
     def _write_metrics(self, rows: list[Metrics]) -> None:
         write_text(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
         self.metrics = rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredEpisode(Episode):
+    """An episode, with its place in the run."""
+
+    step: int
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class Run:
+    """A stored run. Each member reads the folder anew, and none writes to it."""
+
+    path: Path
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The config as it was stored, so it does not depend on the keys that this release has."""
+        return read_config(self.path)
+
+    @property
+    def metrics(self) -> list[Metrics]:
+        return read_metrics(self.path)
+
+    @property
+    def model(self) -> Path | None:
+        """The last export."""
+        return last_export(self.path)
+
+    def episodes(self, step: int | None = None, phase: Phase | None = None) -> Iterator[StoredEpisode]:
+        """Yield episodes in the order of the run, with one step's in memory at a time."""
+        if phase not in (None, "train", "eval"):
+            raise UserError(f"phase: must be 'train' or 'eval', not {phase!r}.")
+        for batch in stored_batches(self.path, phase):
+            if step in (None, batch.step):
+                for episode in read_episodes(batch.path):
+                    yield StoredEpisode(**vars(episode), step=batch.step, phase=batch.phase)
+
+    def score(self, step: int | None = None) -> Score:
+        """Read the score of an evaluation, by default the last."""
+        return find_score(str(self.path) if step is None else f"{self.path}@{step}")
+
+
+def read_run(path: str | Path) -> Run:
+    """Open the folder of a live or finished run."""
+    folder = expanded(path)
+    if not (folder / "run.json").is_file():
+        raise UserError(f"{path}: is not a run folder. Give the run_dir of a train, sft or eval.")
+    read_manifest(folder / "run.json")  # refuses a later format
+    return Run(folder)
+
+
+def compare(first: Score | Run | str | Path, second: Score | Run | str | Path) -> scores.Comparison:
+    """Subtract the first score from the second, paired by task. A run stands for its last evaluation."""
+    return scores.compare(_score(first), _score(second))
+
+
+def _score(given: Score | Run | str | Path) -> Score:
+    if isinstance(given, Score):
+        return given
+    return given.score() if isinstance(given, Run) else find_score(str(given))

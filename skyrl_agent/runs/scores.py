@@ -13,9 +13,9 @@ from pydantic import BaseModel, ValidationError
 
 from skyrl_agent.episode import PASSING_REWARD, Episode, Group, Outcome
 from skyrl_agent.errors import UserError
+from skyrl_agent.inputs.schema import flattened, is_under
 from skyrl_agent.runs.manifest import read_config, read_manifest, stored_batches, write_manifest
 from skyrl_agent.system.installation import expanded
-from skyrl_agent.system.schema import flattened, is_under
 
 _Z = NormalDist().inv_cdf(0.975)
 _SMALL_T = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764, 5: 2.5706}  # where the series below is off by more than 0.1%

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from skyrl_agent.inputs.schema import Section
 from skyrl_agent.system.installation import cache_folder, expanded
-from skyrl_agent.system.schema import Section
 
 
 class LocalOptions(BaseModel):

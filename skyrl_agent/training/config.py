@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from skyrl_agent.algorithms.config import AlgorithmConfig
-from skyrl_agent.system.schema import Section
+from skyrl_agent.inputs.schema import Section
 
 type _Beta = Annotated[float, Field(ge=0, lt=1)]
 

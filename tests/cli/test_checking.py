@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from skyrl_agent.cli.checking import CheckOptions, run_check
+from skyrl_agent.cli.tasks import write_scaffold
 from skyrl_agent.errors import UserError
 from skyrl_agent.integrations.harbor import HarborTaskDataset
 from skyrl_agent.integrations.harbor.check import checker
-from skyrl_agent.integrations.harbor.scaffold import write_scaffold
 from skyrl_agent.integrations.harbor.settings import read_settings
 from tests.support.command import PROGRAM, run
 from tests.support.tasks import contents_of, link_as_a_hub_does, save_on_windows, write_task

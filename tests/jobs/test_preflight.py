@@ -3,10 +3,10 @@ import subprocess
 
 import pytest
 
-from skyrl_agent.cluster.local import LocalMachine
+from skyrl_agent.cluster.layout import LocalMachine
 from skyrl_agent.config import load_config
 from skyrl_agent.jobs import preflight
-from skyrl_agent.jobs.placement import needs_ray
+from skyrl_agent.jobs.job import needs_ray
 from skyrl_agent.training.config import PlacementConfig
 from tests.support.command import REPOSITORY
 

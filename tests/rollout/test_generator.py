@@ -11,7 +11,7 @@ from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.rollout.config import GeneratorConfig
 from skyrl_agent.rollout.environment import EpisodeLostError
 from skyrl_agent.rollout.generator import Generator
-from skyrl_agent.runs.journal import Journal
+from skyrl_agent.runs.resume import Journal
 from tests.support.episodes import ask
 from tests.support.episodes import episode as stored_episode
 from tests.support.scripted import ScriptedEngine, gateway_for

@@ -1,6 +1,6 @@
 from skyrl_agent.runs.episodes import episodes_path
-from skyrl_agent.runs.journal import journal_path
 from skyrl_agent.runs.manifest import journal_batches, stored_batches
+from skyrl_agent.runs.resume import journal_path
 
 PLAYED = [(0, "eval"), (2, "train"), (2, "eval"), (999_999, "train"), (1_000_000, "train")]
 

@@ -65,7 +65,7 @@ def test_an_evaluation_with_a_runs_settings_leaves_its_checkpoints(tmp_path):
 def test_the_flagship_needs_room_for_four_of_each_however_long_it_runs(tmp_path, monkeypatch):
     from transformers import Qwen3Config
 
-    from skyrl_agent.jobs.disk_space import check_disk_space
+    from skyrl_agent.jobs.preflight import check_disk_space
 
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
     Qwen3Config(**sizes, vocab_size=151936, dtype="bfloat16").save_pretrained(tmp_path / "8b")

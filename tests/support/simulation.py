@@ -11,7 +11,7 @@ from skyrl_agent.algorithms.config import DynamicSamplingConfig
 from skyrl_agent.episode import Task, Verdict
 from skyrl_agent.gateway.server import Gateway
 from skyrl_agent.inference.engine import Completion
-from skyrl_agent.jobs.checkpointer import Checkpointer
+from skyrl_agent.jobs.checkpointing import Checkpointer
 from skyrl_agent.jobs.evaluator import Evaluator
 from skyrl_agent.models.chat_template import ChatTemplate
 from skyrl_agent.rollout.config import GeneratorConfig

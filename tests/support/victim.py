@@ -244,7 +244,7 @@ def serve():
     import transformers.models.auto.tokenization_auto  # noqa: F401
 
     import skyrl_agent.cli.running
-    import skyrl_agent.jobs.disk_space  # noqa: F401
+    import skyrl_agent.jobs.preflight  # noqa: F401
 
     torch.set_num_threads(1)  # a pool of threads would not survive the fork
     tiny_model("qwen3")

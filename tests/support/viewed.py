@@ -11,9 +11,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from skyrl_agent.episode import Episode, Group, Limit, Task, Verdict
 from skyrl_agent.runs.episodes import episodes_path, write_episodes
-from skyrl_agent.runs.journal import Journal, journal_path
 from skyrl_agent.runs.manifest import write_manifest
 from skyrl_agent.runs.metrics import evaluation_metrics, training_metrics
+from skyrl_agent.runs.resume import Journal, journal_path
 from tests.support.episodes import linear_tree
 
 COPY, SORT, SUM = (Task(f"{name}-id", name, f"Please {name} it.") for name in ("copy", "sort", "sum"))

@@ -10,7 +10,7 @@ from skyrl_agent.config import dump_config, load_config
 from skyrl_agent.episode import Branch, Limit, Verdict
 from skyrl_agent.errors import UserError
 from skyrl_agent.runs.episodes import episodes_path, read_episodes, write_episodes
-from skyrl_agent.runs.journal import ResumeConditions, recover
+from skyrl_agent.runs.resume import ResumeConditions, recover
 from skyrl_agent.system.redaction import RedactedLog, redact, redacting_logs, remember
 from tests.support.episodes import episode, group, linear_tree
 

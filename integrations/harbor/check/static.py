@@ -21,6 +21,7 @@ from harbor.models.task.task import strip_canary
 from pydantic import BaseModel
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.inputs.schema import known_keys
 from skyrl_agent.integrations.harbor.check import Report
 from skyrl_agent.integrations.harbor.dataset import lacking, misnamed
 from skyrl_agent.integrations.harbor.downloads import downloading_lines, has_dependencies
@@ -31,7 +32,6 @@ from skyrl_agent.sandboxes.build_context import BuildContext
 from skyrl_agent.sandboxes.docker import compose
 from skyrl_agent.sandboxes.local.dockerfile import check_definition
 from skyrl_agent.sandboxes.options import LocalOptions
-from skyrl_agent.system.schema import known_keys
 
 # Keys of task.toml that Harbor would ignore, and values that it would take although they cannot work
 

@@ -11,8 +11,8 @@ from harbor.models.task.task import Task as HarborTask
 
 from skyrl_agent.config.sections import GradingConfig, TaskGrading
 from skyrl_agent.errors import UserError
+from skyrl_agent.inputs.schema import validate
 from skyrl_agent.system.redaction import remember
-from skyrl_agent.system.schema import validate
 
 _MAX_SCRIPT_BYTES = 2**18
 _SHELL, _OTHER_SCRIPTS = (".sh", ".bash"), (".py", ".js", ".rb", ".pl")

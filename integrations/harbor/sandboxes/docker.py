@@ -15,6 +15,7 @@ from harbor.models.task.task import Task
 from harbor.models.task.verifier_mode import resolve_verifier_environment_definition
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.inputs.schema import validate
 from skyrl_agent.integrations.harbor.patches import DockerPatches
 from skyrl_agent.integrations.harbor.sandboxes.adapter import SandboxAdapter
 from skyrl_agent.sandboxes.docker import compose, images
@@ -27,7 +28,6 @@ from skyrl_agent.sandboxes.docker.sandbox import ContainerRequest, DockerEngineS
 from skyrl_agent.sandboxes.lease import current_lease
 from skyrl_agent.sandboxes.options import DockerOptions
 from skyrl_agent.sandboxes.protocol import LOG_FOLDERS, OPTIONS_KEY
-from skyrl_agent.system.schema import validate
 
 _DEFAULT_CPUS = 0.25  # counted for a container that asks for none
 

@@ -12,6 +12,7 @@ from harbor.models.task.config import EnvironmentConfig
 from harbor.models.task.task import Task
 
 from skyrl_agent.errors import RunError, UserError
+from skyrl_agent.inputs.schema import validate
 from skyrl_agent.integrations.harbor.settings import KEY, HarborSettings
 from skyrl_agent.sandboxes.docker.engine import require_command
 from skyrl_agent.sandboxes.inventory import PROVIDERS, open_inventory, reaped, require_sdk
@@ -19,7 +20,6 @@ from skyrl_agent.sandboxes.lease import Owner
 from skyrl_agent.sandboxes.local.machine import check_machine
 from skyrl_agent.sandboxes.options import DockerOptions
 from skyrl_agent.sandboxes.protocol import OPTIONS_KEY, ReportsLoss
-from skyrl_agent.system.schema import validate
 
 _PROBE_SECONDS = 60
 

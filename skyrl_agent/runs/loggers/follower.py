@@ -21,8 +21,15 @@ from pathlib import Path
 from filelock import FileLock
 
 from skyrl_agent.runs.folder import read_metrics
-from skyrl_agent.runs.loggers.destination import REPORT, Destination, LoggedRun, abandon
-from skyrl_agent.system.installation import imported
+from skyrl_agent.runs.loggers.destinations import (
+    REPORT,
+    Destination,
+    EventFile,
+    LoggedRun,
+    MlflowRun,
+    WandbRun,
+    abandon,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +46,10 @@ _LONGEST_CAUSE = 300
 
 
 FINISHED = b"finished\n"
-_DESTINATIONS = {
-    "wandb": "to_wandb:WandbRun",
-    "tensorboard": "to_tensorboard:EventFile",
-    "mlflow": "to_mlflow:MlflowRun",
+_DESTINATIONS: dict[str, Callable[[LoggedRun], Destination]] = {
+    "wandb": WandbRun,
+    "tensorboard": EventFile,
+    "mlflow": MlflowRun,
 }
 _POLL_SECONDS = 1
 _ROWS_AT_ONCE = 100
@@ -170,7 +177,7 @@ def follow(logger: str, run: LoggedRun, ending: _StdinWatcher, renew_alarm: Call
     run.folder.mkdir(exist_ok=True)
     with FileLock(run.folder / f".{logger}.lock"):  # a killed run's follower may still be sending its last figures
         renew_alarm()
-        destination: Destination = imported(f"skyrl_agent.runs.loggers.{_DESTINATIONS[logger]}")(run)
+        destination = _DESTINATIONS[logger](run)
         seen, is_last = None, False
         while not is_last:
             is_last = not ending.is_alive()

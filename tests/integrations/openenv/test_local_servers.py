@@ -12,7 +12,7 @@ import pytest_asyncio
 
 from skyrl_agent.episode import Limit, Outcome
 from skyrl_agent.errors import UserError
-from skyrl_agent.integrations.openenv import local_server
+from skyrl_agent.integrations.openenv import servers
 from skyrl_agent.integrations.openenv.addresses import OPENENV
 from tests.support.command import REPOSITORY
 from tests.support.openenv import APPS, descendants, environment_of, is_alive, observed, play, play_group, tagged, until
@@ -111,7 +111,7 @@ async def test_a_server_that_is_killed_from_outside_fails_its_episode_and_the_ne
 @pytest.mark.parametrize(("code", "is_killed"), [("pass", True), ("import os; os.closerange(3, 99)", False)])
 async def test_a_server_that_has_not_reported_its_end_is_asked(coding, monkeypatch, code, is_killed):
     """A stopped keeper stands for a machine that is too busy to report in time."""
-    monkeypatch.setattr(local_server, "_ENDING_SECONDS", 0)
+    monkeypatch.setattr(servers, "_ENDING_SECONDS", 0)
 
     def script(_, turn):
         if is_killed:

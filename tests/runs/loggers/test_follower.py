@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from skyrl_agent.runs.loggers.destination import LoggedRun
+from skyrl_agent.runs.loggers.destinations import LoggedRun
 from skyrl_agent.runs.loggers.follower import LoggerTimeouts, following
 from skyrl_agent.system.atomic import write_text
 from tests.support.loggers import (
@@ -52,7 +52,7 @@ def warnings(caplog):
 
 KILLED_RUN = """
 import asyncio, sys
-from skyrl_agent.runs.loggers.destination import LoggedRun
+from skyrl_agent.runs.loggers.destinations import LoggedRun
 from skyrl_agent.runs.loggers.follower import following
 
 async def main():

@@ -4,7 +4,7 @@ import pytest
 
 from skyrl_agent.config import dump_config, load_config
 from skyrl_agent.errors import UserError
-from skyrl_agent.runs.loggers.destination import logger_problems
+from skyrl_agent.runs.loggers.destinations import logger_problems
 from tests.support.loggers import offline_clients  # noqa: F401
 
 

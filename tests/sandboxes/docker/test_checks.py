@@ -1,8 +1,8 @@
 import pytest
 
+from skyrl_agent.cli.tasks import write_scaffold
 from skyrl_agent.integrations.harbor import HarborTaskDataset
 from skyrl_agent.integrations.harbor.check.checker import check_tasks
-from skyrl_agent.integrations.harbor.scaffold import write_scaffold
 from skyrl_agent.sandboxes.lease import RUN_LABEL
 from tests.support.tasks import link_as_a_hub_does, save_on_windows
 

@@ -9,6 +9,7 @@ from harbor.models.task.config import NetworkMode, NetworkPolicy
 from harbor.models.trial.config import ResourceMode
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.inputs.schema import validate
 from skyrl_agent.integrations.harbor.sandboxes.adapter import SandboxAdapter
 from skyrl_agent.sandboxes.local.dockerfile import check_definition
 from skyrl_agent.sandboxes.local.machine import check_machine, require_linux
@@ -16,7 +17,6 @@ from skyrl_agent.sandboxes.local.programs import USE_DOCKER
 from skyrl_agent.sandboxes.local.sandbox import BubblewrapSandbox, LocalRequest
 from skyrl_agent.sandboxes.options import LocalOptions
 from skyrl_agent.sandboxes.protocol import OPTIONS_KEY
-from skyrl_agent.system.schema import validate
 
 
 class LocalSandbox(SandboxAdapter[BubblewrapSandbox]):

@@ -18,7 +18,7 @@ from skyrl_agent.integrations.harbor.agents.supervision import Supervisor
 from skyrl_agent.integrations.harbor.agents.terminus import Terminus
 from skyrl_agent.integrations.harbor.sandboxes.local.environment import LocalSandbox
 from skyrl_agent.runs.episodes import write_episodes
-from skyrl_agent.runs.journal import Journal
+from skyrl_agent.runs.resume import Journal
 from tests.integrations.harbor.conftest import IDLE
 from tests.support.models import REAL_MODEL
 from tests.support.scripted import Cut, ScriptedEngine, gateway_for

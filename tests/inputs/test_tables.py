@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from skyrl_agent.errors import UserError
-from skyrl_agent.system.tables import is_table, read_table
+from skyrl_agent.inputs.tables import is_table, read_table
 
 ROWS = [{"id": "007", "text": 'Café, "two"\r\nlines'}, {"id": "1,5"}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()

@@ -1,4 +1,4 @@
-from skyrl_agent.system.schema import flattened
+from skyrl_agent.inputs.schema import flattened
 
 
 def test_an_empty_section_has_a_key_only_if_it_is_kept():

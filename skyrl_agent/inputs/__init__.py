@@ -1,0 +1,1 @@
+"""Reads the settings and tables that users write, and words their mistakes."""
