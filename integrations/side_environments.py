@@ -33,7 +33,7 @@ _LOG_LINES = 15
 
 # Leaves a shell in the child's process group, reading a pipe that only we can write to. The pipe closes however we
 # end, kill -9 included. What we gave as standard output becomes the child's standard input.
-_TETHER = f"""
+_WATCHDOG = f"""
 exec 3<&0 0<&1 1>&2
 (trap '' TERM; read -r _ <&3; kill -TERM 0; sleep {_GRACE_SECONDS}; kill -KILL 0) < /dev/null &
 exec "$@" 3<&-
@@ -150,7 +150,7 @@ class SideProcess:
         self._output = RedactedLog(log)
         with self._output as output:
             self._process = subprocess.Popen(
-                ["/bin/sh", "-c", _TETHER, "sh", *command],
+                ["/bin/sh", "-c", _WATCHDOG, "sh", *command],
                 stdin=subprocess.PIPE,
                 stdout=channel.fileno() if channel else subprocess.DEVNULL,
                 stderr=output,
@@ -185,13 +185,13 @@ class SideProcess:
             self.kill()
 
     def kill(self) -> None:
-        tether = self._process.stdin
-        if not tether or tether.closed:
+        pipe = self._process.stdin
+        if not pipe or pipe.closed:
             return
-        # The tether is still in the group, so this number cannot have passed to another process.
+        # The watchdog is still in the group, so this number cannot have passed to another process.
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
-        tether.close()
+        pipe.close()
         self._process.wait()
         self._output.flush()
 

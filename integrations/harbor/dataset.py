@@ -19,7 +19,7 @@ from skyrl_agent.integrations.harbor.registry import fetch, is_name
 from skyrl_agent.integrations.harbor.task_files import not_utf8, one_line, read_text
 from skyrl_agent.rollout.sampler import shuffled
 from skyrl_agent.system.atomic import write_text
-from skyrl_agent.system.installation import BUNDLED, BUNDLED_PREFIX
+from skyrl_agent.system.installation import BUNDLED, BUNDLED_PREFIX, expanded
 
 logger = logging.getLogger(__name__)
 
@@ -256,7 +256,7 @@ def refusal(problems: Sequence[str]) -> UserError:
 def _folders(source: str) -> list[Path]:
     if is_name(source):
         return task_folders(str(fetch(source).folder))
-    path = Path(os.path.expanduser(source))  # noqa: PTH111  (it never raises)
+    path = expanded(source)
     return listed_folders(path) if is_list(path) else task_folders(source)
 
 
@@ -274,10 +274,10 @@ def _read(folder: Path) -> Task:
 
 def _with_distinct_ids(tasks: list[Task], broken: list[BrokenTask]) -> Iterator[Task]:
     """Give tasks that share a name and an instruction ids from the rest of their files."""
-    namesakes = defaultdict(list)
+    by_id = defaultdict(list)
     for task in tasks:
-        namesakes[task.id].append(task)
-    for group in namesakes.values():
+        by_id[task.id].append(task)
+    for group in by_id.values():
         if len(group) == 1:
             yield group[0]
             continue

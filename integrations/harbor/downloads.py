@@ -1,7 +1,6 @@
 """Finds the lines of a test script that need the network.
 
 It accuses a task, so it errs towards silence. `prepare/split_script.py` rewrites one, and so errs the other way.
-
 """
 
 import re

@@ -198,7 +198,6 @@ def _text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-#
 # OpenEnv sends the same error for an illegal move as for a dead backend. Only trying a control tells them apart.
 
 _KEPT = 8

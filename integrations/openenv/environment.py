@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from skyrl_agent.config import Config
 from skyrl_agent.config.sections import OpenEnvConfig
@@ -358,15 +359,20 @@ class OpenEnvEpisode:
 
     async def _reopened(self) -> StepResult:
         """Open a session again, waiting if another episode has taken its place at a full server."""
-        deadline = time.monotonic() + self._config.start_timeout_seconds
-        while True:
+        is_busy, seconds = retry_if_exception_type(ProviderBusyError), self._config.start_timeout_seconds
+
+        @retry(retry=is_busy, stop=stop_after_delay(seconds), wait=wait_fixed(1), reraise=True)
+        async def reopened() -> StepResult:
             try:
                 return (await self._open())[0]
-            except ProviderBusyError as error:
+            except ProviderBusyError:
                 await self._held.aclose()
-                if time.monotonic() > deadline:
-                    raise StartError(str(error)) from None
-                await asyncio.sleep(1)
+                raise
+
+        try:
+            return await reopened()
+        except ProviderBusyError as error:
+            raise StartError(str(error)) from None
 
     def _broken(self, damage: str | None, limit: Limit | None = None) -> _EpisodeOverError:
         """Count the turn as a refused one, so that a hang or a crash is no way round a penalty."""

@@ -1,11 +1,11 @@
 """Imports an OpenEnv app once, and forks a confined server for each episode. It imports nothing of ours.
 
     bwrap ── this            read-only view of Python and the app; takes orders on its standard input
-              └─ keeper      new mounts, process ids, IPC and network; kills the server when its tether closes
+              └─ supervisor  new mounts, process ids, IPC and network; kills the server when `control` closes
                   └─ server  first process there, with no capabilities; sees its own /tmp and /proc
 
-An order is a tether, a listening socket, and the files by which to join the episode's control groups. A byte on
-the tether ends the server too, and asks whether it was alive until then.
+An order is the socket `control`, a listening socket, and the files by which to join the episode's cgroups. A byte on
+`control` ends the server too, and asks whether it was alive until then.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ def main() -> None:
     gc.freeze()  # or a collection in each fork would copy all of its memory
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while orders.send(b"?") and (descriptors := socket.recv_fds(orders, 1, 8)[1]):
-        _fork(_keep, plan, server, orders, descriptors)
+        _fork(_supervise, plan, server, orders, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -78,21 +78,21 @@ def _load(plan: Plan) -> Any:
     return uvicorn.Server(config)
 
 
-def _keep(plan: Plan, server: Any, orders: socket.socket, descriptors: list[int]) -> None:
+def _supervise(plan: Plan, server: Any, orders: socket.socket, descriptors: list[int]) -> None:
     orders.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    tether, listener, *cgroup_files = descriptors
+    control, listener, *cgroup_files = descriptors
     os.unshare(os.CLONE_NEWNS | os.CLONE_NEWPID | os.CLONE_NEWIPC | (0 if plan["network"] else os.CLONE_NEWNET))
     reading, writing = os.pipe()
-    pid = _fork(_serve, plan, server, listener, cgroup_files, writing, (tether, reading))
+    pid = _fork(_serve, plan, server, listener, cgroup_files, writing, (control, reading))
     for descriptor in (listener, writing, *cgroup_files):
         os.close(descriptor)
     process, output, was_alive = os.pidfd_open(pid), b"", False
-    watched = [tether, process, reading]
+    watched = [control, process, reading]
     while ready := select.select(watched, [], [])[0]:
-        if tether in ready:
+        if control in ready:
             with contextlib.suppress(ConnectionError):
-                was_alive = bool(os.read(tether, 1)) and _is_alive(pid)
+                was_alive = bool(os.read(control, 1)) and _is_alive(pid)
             os.kill(pid, signal.SIGKILL)
             break
         if reading not in ready:
@@ -104,7 +104,7 @@ def _keep(plan: Plan, server: Any, orders: socket.socket, descriptors: list[int]
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     report = {"code": None if was_alive else code, "output": output.decode(errors="replace")}
     with contextlib.suppress(OSError):
-        os.write(tether, json.dumps(report).encode())
+        os.write(control, json.dumps(report).encode())
 
 
 def _is_alive(pid: int) -> bool:

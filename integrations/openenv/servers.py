@@ -85,27 +85,27 @@ class LocalServer:
         if self._cgroups is None:
             await self.check()
         scratch = Cache(self._options.resolved_cache_dir()).scratch()
-        # The server lives for as long as `tether` is open, and says through it how it ended.
-        tether, their_tether = socket.socketpair()
-        tether.setblocking(False)
-        ended = asyncio.create_task(_read_all(tether))
+        # The server lives for as long as `control` is open, and says through it how it ended.
+        control, their_control = socket.socketpair()
+        control.setblocking(False)
+        ended = asyncio.create_task(_read_all(control))
         connection = socket.socket(socket.AF_UNIX)
         try:
             with ExitStack() as theirs:
-                theirs.enter_context(their_tether)
+                theirs.enter_context(their_control)
                 join_files = [theirs.enter_context(file.open("wb")).fileno() for file in self._join_files(scratch)]
                 listener = theirs.enter_context(_listener_with(connection))
-                parent = await self._order([their_tether.fileno(), listener.fileno(), *join_files])
+                parent = await self._order([their_control.fileno(), listener.fileno(), *join_files])
             async with client_over(connection.dup()) as http:
-                yield ServerConnection(http, "http://localhost", partial(self._ending, parent, tether, ended, scratch))
+                yield ServerConnection(http, "http://localhost", partial(self._ending, parent, control, ended, scratch))
         finally:
             try:
-                tether.shutdown(socket.SHUT_WR)
+                control.shutdown(socket.SHUT_WR)
                 await asyncio.wait([ended], timeout=_KILLING_SECONDS)
             finally:
                 ended.cancel()
                 await in_thread(scratch.remove)
-                tether.close()
+                control.close()
                 connection.close()
 
     def close(self) -> None:
@@ -163,12 +163,12 @@ class LocalServer:
             return SideProcess(command, self._log, variables | _QUIET | config.variables, theirs), channel
 
     async def _ending(
-        self, parent: SideProcess, tether: socket.socket, ended: asyncio.Task[bytes], scratch: Scratch
+        self, parent: SideProcess, control: socket.socket, ended: asyncio.Task[bytes], scratch: Scratch
     ) -> ServerExit:
         await asyncio.wait([ended], timeout=_ENDING_SECONDS)
         if not ended.done():  # silence proves nothing, since a killed server may take long to exit
             with suppress(OSError):
-                tether.send(b"?")
+                control.send(b"?")
             await asyncio.wait([ended], timeout=_KILLING_SECONDS)
         if not ended.done():
             return ServerExit("the process that watches it does not answer", is_outage=True)

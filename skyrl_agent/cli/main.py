@@ -129,7 +129,7 @@ def view(
     ] = None,
 ) -> None:
     """Show a run's curves, tasks, failures and episodes in a browser."""
-    sys.meta_path.insert(0, _PlainArrow())
+    sys.meta_path.insert(0, _HidePandas())
     from skyrl_agent.viewer.server import Viewer
 
     for choice in (_USUAL_PORT, 0) if port is None else (port,):
@@ -216,7 +216,7 @@ def _print_config(config: "Config") -> None:
     print(dump_config(config), end="")
 
 
-class _PlainArrow:
+class _HidePandas:
     """Hides pandas and numpy from the import system.
 
     pyarrow imports pandas and numpy if it can, only to convert their objects. That more than doubles the start.

@@ -46,7 +46,7 @@ def run_sft(config: Config) -> None:
 def _train(command: _Command, config: Config) -> tuple[Result, list[str]]:
     """The result, and the lines that report it."""
     started = time.monotonic()
-    result = _run(command, config, after_interrupt="The same command resumes it.")
+    result = _run(command, config)
     if result.was_finished:
         lines = [f"The run in {result.run_dir} has already finished. For a new one, set run_dir."]
     else:
@@ -60,7 +60,7 @@ def _train(command: _Command, config: Config) -> tuple[Result, list[str]]:
 
 
 def run_evaluation(config: Config, *, as_json: bool = False) -> None:
-    result = _run(evaluate_async, config, after_interrupt="The same command resumes it.", on_stderr=as_json)
+    result = _run(evaluate_async, config, on_stderr=as_json)
     row, path = result.metrics[-1], score_path(result.run_dir, 0)
     if as_json:
         print(path.read_text(encoding="utf-8"), end="")
@@ -124,7 +124,7 @@ def _program() -> str:
     return str(script.relative_to(Path.cwd()) if script.parent.is_relative_to(Path.cwd()) else script)
 
 
-def _run(command: _Command, config: Config, after_interrupt: str, *, on_stderr: bool = False) -> Result:
+def _run(command: _Command, config: Config, *, on_stderr: bool = False) -> Result:
     hide_loading_bars()
     logging.captureWarnings(True)  # dependencies' warnings go to run.log
     display = Display(Console(stderr=on_stderr))
@@ -134,5 +134,5 @@ def _run(command: _Command, config: Config, after_interrupt: str, *, on_stderr: 
                 command(config, display), lambda: display.working("stopping, and removing the sandboxes")
             )
     except SystemExit:
-        print(f"Stopped. {after_interrupt}", file=sys.stderr)
+        print("Stopped. The same command resumes it.", file=sys.stderr)
         raise

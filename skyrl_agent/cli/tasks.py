@@ -181,14 +181,14 @@ def prepare(
         try:
             summary = extraction.prepare(
                 dataset,
-                Path(os.path.expanduser(output_dir)) if output_dir else None,  # noqa: PTH111
+                expanded(output_dir) if output_dir else None,
                 revision=revision,
                 workers=workers or min(os.cpu_count() or 1, _MOST_WORKERS),
                 max_task_mb=max_task_mb,
                 baking=Baking(image_user) if bake_test_tools else None,
                 notify=lambda text: console.out(printable(text), highlight=False),
                 progress=show,
-                is_hurried=stop.is_repeated,
+                skips_cleanup=stop.is_repeated,
             )
         finally:
             if bar.live.is_started:

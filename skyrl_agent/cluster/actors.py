@@ -19,6 +19,7 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from skyrl_agent.cluster import patches
 from skyrl_agent.cluster.layout import Node
 from skyrl_agent.errors import ProviderBusyError, RunError, UserError
 from skyrl_agent.rollout.environment import AgentCrashError
@@ -336,6 +337,28 @@ async def all_of[R](calls: Sequence[Awaitable[R]]) -> list[R]:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def live_nodes() -> list[Node]:
+    """List the cluster's live nodes, with ours first."""
+    return await asyncio.to_thread(_live_nodes)
+
+
+def _live_nodes() -> list[Node]:
+    here = ray.get_runtime_context().get_node_id()
+    free = patches.free_resources()
+    nodes = [
+        Node(
+            id=node["NodeID"],
+            address=node["NodeManagerAddress"],
+            cpus=int(node["Resources"].get("CPU", 0)),
+            gpus=int(node["Resources"].get("GPU", 0)),
+            free_gpus=int(free.get(node["NodeID"], node["Resources"]).get("GPU", 0)),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+    return sorted(nodes, key=lambda node: (node.id != here, node.address))
 
 
 def own_gpus() -> list[str]:

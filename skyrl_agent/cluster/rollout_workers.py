@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from skyrl_agent.cluster.actors import Actor, ActorDeathError, Actors, Place, all_of
-from skyrl_agent.cluster.connection import live_nodes
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
+
+from skyrl_agent.cluster.actors import Actor, ActorDeathError, Actors, Place, all_of, live_nodes
 from skyrl_agent.cluster.layout import Node, working_nodes
 from skyrl_agent.episode import Task, Verdict
 from skyrl_agent.errors import ProviderBusyError, RunError, UserError
@@ -23,9 +24,6 @@ from skyrl_agent.system.process import bypass_proxies
 from skyrl_agent.system.redaction import Secret, adopt, redact, remembered
 
 logger = logging.getLogger(__name__)
-
-
-_REPLACEMENT_ATTEMPTS = 3
 
 
 class RolloutWorker:
@@ -224,29 +222,24 @@ class RolloutWorkerPool:
             self._loads.pop(worker, None)
             logger.warning("%s It is being replaced, and its episodes are played again.", cause)
             try:
-                worker = await self._replacement(number)
+                worker = await self._replacement(number, Counter())
             except (UserError, RunError) as error:
                 logger.warning("rollout worker %d cannot be replaced: %s", number, error)
                 return str(error)
             self._loads[worker] = 0
             self._changed.set()
 
-    async def _replacement(self, number: int) -> Actor[RolloutWorker]:
-        failures = Counter[str]()
-        while True:
-            workers = Counter(worker.node.id for worker in self._loads)
-            nodes = working_nodes(await live_nodes())
-            node = min(nodes, key=lambda node: (failures[node.id], workers[node.id]))
-            worker = None
-            try:
-                worker = await self._start(number, node)
-                if self._probe:
-                    await worker.call(RolloutWorker.prepare, [self._probe])
-            except (UserError, RunError):
-                if worker:
-                    worker.kill()
-                failures[node.id] += 1
-                if failures.total() == _REPLACEMENT_ATTEMPTS:
-                    raise
-            else:
-                return worker
+    @retry(retry=retry_if_exception_type((UserError, RunError)), stop=stop_after_attempt(3), reraise=True)
+    async def _replacement(self, number: int, tried: Counter[str]) -> Actor[RolloutWorker]:
+        """Start a worker on the node with the fewest, among those that have been `tried` least."""
+        workers = Counter(worker.node.id for worker in self._loads)
+        node = min(working_nodes(await live_nodes()), key=lambda node: (tried[node.id], workers[node.id]))
+        tried[node.id] += 1
+        worker = await self._start(number, node)
+        try:
+            if self._probe:
+                await worker.call(RolloutWorker.prepare, [self._probe])
+        except (UserError, RunError):
+            worker.kill()
+            raise
+        return worker

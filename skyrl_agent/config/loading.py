@@ -105,10 +105,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]
 
 
 def parse_yaml(text: str | bytes) -> Any:
-    """Parse YAML as people write it.
-
-    Parse YAML. Bytes must be UTF-8, and may have a byte-order mark. Raises ValueError with a one-line cause.
-    """
+    """Parse YAML as people write it. Bytes must be UTF-8. Raises ValueError with a one-line cause."""
     try:
         text = text if isinstance(text, str) else text.decode("utf-8-sig")
     except UnicodeError:

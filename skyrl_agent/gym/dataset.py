@@ -14,8 +14,7 @@ from typing import Any
 from skyrl_agent.episode import Message, Task
 from skyrl_agent.errors import UserError
 from skyrl_agent.gym.protocol import Row
-from skyrl_agent.inputs.tables import FORMATS, is_table, read_table, without_nulls
-from skyrl_agent.inputs.tables import Record as Record
+from skyrl_agent.inputs.tables import FORMATS, Record, is_table, read_table, without_nulls
 from skyrl_agent.models.messages import InvalidRequestError, encodable, normalized
 from skyrl_agent.system.installation import BUNDLED, BUNDLED_PREFIX
 

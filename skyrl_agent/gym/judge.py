@@ -4,7 +4,6 @@ import asyncio
 import importlib
 import logging
 import os
-import random
 import re
 import secrets
 from collections.abc import Sequence
@@ -15,7 +14,15 @@ from skyrl_agent.config import Config
 from skyrl_agent.config.sections import JudgeConfig
 from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.config import key_for
-from skyrl_agent.gym.protocol import EpisodeFactory, Row, Step, TextEpisode, UngradedError, after_reasoning, shortened
+from skyrl_agent.gym.protocol import (
+    EpisodeFactory,
+    Row,
+    SingleTurnEpisode,
+    TextEpisode,
+    UngradedError,
+    retrying,
+    shortened,
+)
 from skyrl_agent.rollout.outcome import Grade
 from skyrl_agent.system.process import quiet_dependencies
 from skyrl_agent.system.redaction import redact
@@ -25,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 _KEY = "environment.skyrl_gym.llm_as_a_judge"
 _MAX_REPLY = 24_000
-_UPSET = (200, 400, 403, 413, 422)  # what the text that it was sent can bring about
+_REFUSALS = (200, 400, 403, 413, 422)  # what the text that it was sent can bring about
 _MISCONFIGURED = re.compile(r"connection error|cannot connect|api.key|credentials", re.IGNORECASE)
 _CLOUD_LOGINS = ("vertex_ai", "bedrock", "sagemaker")  # these sign in as the machine, whatever key they are given
 _MARK = re.compile(r"score[ *]{0,4}[:=]", re.IGNORECASE)
@@ -87,13 +94,20 @@ class LlmJudge(EpisodeFactory):
 
     @override
     def new_episode(self, row: Row) -> TextEpisode:
-        return _JudgedEpisode(row, self)
+        return SingleTurnEpisode(row, self._grade)
 
     @override
     async def release(self) -> None:
         if self._litellm:
             await self._litellm.close_litellm_async_clients()
             self._litellm.in_memory_llm_clients_cache.flush_cache()
+
+    async def _grade(self, row: Row, reply: str) -> tuple[float, str]:
+        return (
+            await self.score(row.question, str(row.ground_truth), reply.strip())
+            if reply.strip()
+            else (0.0, "no answer")
+        )
 
     async def score(self, question: str, reference: str, reply: str) -> tuple[float, str]:
         """Return the reward and the judge's words. Raises JudgeError for an outage, UngradedError for a refusal."""
@@ -103,15 +117,15 @@ class LlmJudge(EpisodeFactory):
         try:
             return await self._ask(question, reference, reply, attempts)
         except JudgeError as error:
-            if error.status not in _UPSET or not self._own.zero_if_refused:
+            if error.status not in _REFUSALS or not self._own.zero_if_refused:
                 raise
-        # The model could dodge a 0 with a reply that upsets the judge. So the episode fails only if the judge cannot
+        # The model could dodge a 0 with a reply that the judge refuses. So the episode fails only if the judge cannot
         # grade the reference either. If it can, the reply gets one more try, in case the judge has only just recovered.
         control, _ = await self._ask(question, reference, reference, attempts)
         try:
             return await self._ask(question, reference, reply, attempts)
         except JudgeError as error:
-            if error.status not in _UPSET:
+            if error.status not in _REFUSALS:
                 raise
             raise UngradedError(
                 f"the judge grades the reference, but not this reply: {error}", Grade(control)
@@ -120,14 +134,8 @@ class LlmJudge(EpisodeFactory):
     async def _ask(self, question: str, reference: str, reply: str, attempts: int) -> tuple[float, str]:
         parts = {"question": question, "reference": reference, "reply": shortened(reply, _MAX_REPLY)}
         prompt = _PROMPT.format(criteria=self._own.criteria, fence=f"RESPONSE-{secrets.token_hex(8)}", **parts)
-        for attempt in range(attempts - 1):
-            try:
-                return await self._verdict(prompt)
-            except JudgeError as error:
-                if error.status and not _is_temporary(error.status):
-                    raise
-            await asyncio.sleep(min(2**attempt, 30) * random.uniform(0.5, 1))
-        return await self._verdict(prompt)
+        caller = retrying(attempts, lambda e: isinstance(e, JudgeError) and (not e.status or _is_temporary(e.status)))
+        return await caller(self._verdict, prompt)
 
     async def _verdict(self, prompt: str) -> tuple[float, str]:
         own, litellm = self._own, await self._library()
@@ -158,19 +166,6 @@ class LlmJudge(EpisodeFactory):
             self._litellm = await in_own_thread(lambda: importlib.import_module("litellm"))
             self._litellm.suppress_debug_info = True
         return self._litellm
-
-
-class _JudgedEpisode(TextEpisode):
-    def __init__(self, row: Row, kind: LlmJudge) -> None:
-        super().__init__(row)
-        self._factory = kind
-
-    @override
-    async def step(self, reply: str) -> Step:
-        if not (answer := after_reasoning(reply).strip()):
-            return Step(done=True, note="no answer")
-        reward, note = await self._factory.score(self.row.question, str(self.row.ground_truth), answer)
-        return Step(reward=reward, done=True, note=note)
 
 
 def _connection(config: JudgeConfig, litellm: Any) -> dict[str, str]:

@@ -10,7 +10,12 @@ from typing import Any, override
 from skyrl_agent.config import Config
 from skyrl_agent.errors import UserError
 from skyrl_agent.gym.pool import GraderPool, OverLimitError
-from skyrl_agent.gym.protocol import EpisodeFactory, Row, Step, TextEpisode, after_reasoning
+from skyrl_agent.gym.protocol import (
+    EpisodeFactory,
+    Row,
+    SingleTurnEpisode,
+    TextEpisode,
+)
 
 _MARK = re.compile(r"\\boxed *\{|\banswer[ *]{0,4}:[\s*]*+", re.IGNORECASE)
 _INTEGER = re.compile(r"-?\d+", re.ASCII)
@@ -45,27 +50,20 @@ class Maths(EpisodeFactory):
 
     @override
     def new_episode(self, row: Row) -> TextEpisode:
-        return _MathsEpisode(row, self._pool)
+        return SingleTurnEpisode(row, self._grade)
 
     @override
     async def release(self) -> None:
         await self._pool.release()
 
-
-class _MathsEpisode(TextEpisode):
-    def __init__(self, row: Row, pool: GraderPool) -> None:
-        super().__init__(row)
-        self._pool = pool
-
-    @override
-    async def step(self, reply: str) -> Step:
-        answer, expected = final_answer(after_reasoning(reply)), _expected(self.row.ground_truth)
+    async def _grade(self, row: Row, reply: str) -> tuple[float, str]:
+        answer, expected = final_answer(reply), _expected(row.ground_truth)
         found = f"answered {answer}" if answer else "no final answer"
         try:
             is_right = bool(answer) and await self._are_equal(answer, expected)
         except OverLimitError as error:
             is_right, found = False, f"{found}, which could not be compared: {error}"
-        return Step(reward=1 if is_right else -1, done=True, note=f"{found}; expected {expected}")
+        return 1 if is_right else -1, f"{found}; expected {expected}"
 
     async def _are_equal(self, answer: str, expected: str) -> bool:
         if answer != expected and (found := _WITH_UNIT.fullmatch(answer)):  # math-verify knows units only in LaTeX
@@ -139,16 +137,13 @@ class Gsm8k(EpisodeFactory):
 
     @override
     def new_episode(self, row: Row) -> TextEpisode:
-        return _Gsm8kEpisode(row)
+        return SingleTurnEpisode(row, self._grade)
 
-
-class _Gsm8kEpisode(TextEpisode):
-    @override
-    async def step(self, reply: str) -> Step:
-        _, mark, rest = after_reasoning(reply).rpartition("####")
-        answer, expected = _number(_NUMBER.match(rest)) if mark else None, expected_number(self.row.ground_truth)
+    async def _grade(self, row: Row, reply: str) -> tuple[float, str]:
+        _, mark, rest = reply.rpartition("####")
+        answer, expected = _number(_NUMBER.match(rest)) if mark else None, expected_number(row.ground_truth)
         found = "no number after ####" if answer is None else f"answered {answer!s:.100}"
-        return Step(reward=float(answer == expected), done=True, note=f"{found}; expected {expected}")
+        return float(answer == expected), f"{found}; expected {expected}"
 
 
 def expected_number(ground_truth: object) -> Decimal:

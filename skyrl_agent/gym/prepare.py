@@ -20,10 +20,11 @@ import pyarrow.parquet as pq
 from xopen import xopen
 
 from skyrl_agent.errors import RunError, UserError
-from skyrl_agent.gym.dataset import FOLDERS, Record, files_of, read_records, row_of
+from skyrl_agent.gym.dataset import FOLDERS, files_of, read_records, row_of
 from skyrl_agent.gym.maths import expected_number
 from skyrl_agent.gym.programs import parse_cases
 from skyrl_agent.gym.sql import database_names
+from skyrl_agent.inputs.tables import Record
 from skyrl_agent.integrations.harbor.prepare.sources import snapshot
 from skyrl_agent.system.atomic import atomic_path, write_text
 from skyrl_agent.system.installation import expanded

@@ -20,10 +20,16 @@ from skyrl_agent.episode import Task
 from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.gym import program_runner
 from skyrl_agent.gym.program_runner import digest_of_text, digest_of_value
-from skyrl_agent.gym.protocol import EpisodeFactory, Row, Step, TextEpisode, after_reasoning
+from skyrl_agent.gym.protocol import (
+    EpisodeFactory,
+    Row,
+    SingleTurnEpisode,
+    TextEpisode,
+)
 from skyrl_agent.integrations.harbor.environment import HarborEnvironment
 from skyrl_agent.sandboxes.lease import current_lease
 from skyrl_agent.sandboxes.protocol import ReportsLoss, SandboxLostError
+from skyrl_agent.system.threads import outlast_cancellation
 
 
 @dataclass(frozen=True)
@@ -114,7 +120,8 @@ class PythonSandboxes:
                     await sandbox.start(force_build=trials.settings.trial.environment.force_build)
                 yield sandbox
             finally:
-                await _stopped(sandbox)
+                with suppress(Exception):  # what cannot be removed now is removed when the run ends
+                    await outlast_cancellation(asyncio.ensure_future(sandbox.stop(delete=True)))
             if refusal := current_lease().refusal:
                 raise refusal
             if isinstance(sandbox, ReportsLoss) and (loss := sandbox.loss()):
@@ -141,17 +148,6 @@ class PythonSandboxes:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
         return Task("python", "python", files["instruction.md"], folder)
-
-
-async def _stopped(sandbox: BaseEnvironment) -> None:
-    """Waits for the end even if cancelled. What cannot be removed now is removed when the run ends."""
-    stopping = asyncio.ensure_future(sandbox.stop(delete=True))
-    try:
-        with suppress(Exception):
-            await asyncio.shield(stopping)
-    except asyncio.CancelledError:
-        await asyncio.gather(stopping, return_exceptions=True)
-        raise
 
 
 _RUN = "python3 -I -X utf8 /app/runner.py /app/job.json"
@@ -194,7 +190,12 @@ class LiveCodeBench(EpisodeFactory):
 
     @override
     def new_episode(self, row: Row) -> TextEpisode:
-        return _ProgramEpisode(row, self)
+        return SingleTurnEpisode(row, self._grade)
+
+    async def _grade(self, row: Row, reply: str) -> tuple[float, str]:
+        source = last_program(reply)
+        fault = await self.fault_in(source, row) if source.strip() else "no code block"
+        return float(fault is None), fault or "passed"
 
     async def fault_in(self, source: str, row: Row) -> str | None:
         """Say what is wrong with the program, or return None if it is right."""
@@ -240,18 +241,6 @@ class LiveCodeBench(EpisodeFactory):
         await sandbox.upload_file(program_runner.__file__, "/app/runner.py")
         if (done := await sandbox.exec(f"{_RUN} 0 0", timeout_sec=300)).return_code:
             raise RuntimeError(f"Python does not run in the sandbox: {(done.stderr or done.stdout or '')[-300:]}")
-
-
-class _ProgramEpisode(TextEpisode):
-    def __init__(self, row: Row, kind: LiveCodeBench) -> None:
-        super().__init__(row)
-        self._factory = kind
-
-    @override
-    async def step(self, reply: str) -> Step:
-        source = last_program(after_reasoning(reply))
-        fault = await self._factory.fault_in(source, self.row) if source.strip() else "no code block"
-        return Step(reward=float(fault is None), done=True, note=fault or "passed")
 
 
 def last_program(text: str) -> str:

@@ -1,11 +1,13 @@
 """What a text environment is given, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, override
+
+from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential, wait_random
 
 from skyrl_agent.config import Config
 from skyrl_agent.episode import Message
@@ -94,6 +96,19 @@ class TextEpisode(ABC):
         return
 
 
+class SingleTurnEpisode(TextEpisode):
+    """Ends after the first reply. `grade` gets it without its reasoning, and returns the reward and a note."""
+
+    def __init__(self, row: Row, grade: Callable[[Row, str], Awaitable[tuple[float, str]]]) -> None:
+        super().__init__(row)
+        self._grade = grade
+
+    @override
+    async def step(self, reply: str) -> Step:
+        reward, note = await self._grade(self.row, after_reasoning(reply))
+        return Step(reward=reward, done=True, note=note)
+
+
 class EpisodeFactory(ABC):
     """Makes the episodes of one `env_class`, and holds what they share in a process.
 
@@ -124,6 +139,14 @@ class EpisodeFactory(ABC):
     async def release(self) -> None:
         """End its processes and connections. It may be used again."""
         return
+
+
+def retrying(attempts: int, is_temporary: Callable[[BaseException], bool]) -> AsyncRetrying:
+    """Return a caller that repeats a request to a service after a temporary error, with an exponential backoff."""
+    backoff = wait_exponential(0.5, 15) + wait_random(0, 0.25)
+    return AsyncRetrying(
+        stop=stop_after_attempt(attempts), wait=backoff, retry=retry_if_exception(is_temporary), reraise=True
+    )
 
 
 def after_reasoning(reply: str) -> str:

@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import os
-import random
 import re
 import sqlite3
 import string
@@ -22,7 +21,15 @@ from skyrl_agent.config import Config
 from skyrl_agent.config.sections import SearchConfig
 from skyrl_agent.errors import UserError
 from skyrl_agent.gym.dataset import read_records
-from skyrl_agent.gym.protocol import EpisodeFactory, Row, Step, TextEpisode, after_reasoning, tagged
+from skyrl_agent.gym.protocol import (
+    EpisodeFactory,
+    Row,
+    Step,
+    TextEpisode,
+    after_reasoning,
+    retrying,
+    tagged,
+)
 from skyrl_agent.system.atomic import atomic_path
 from skyrl_agent.system.installation import cache_folder
 from skyrl_agent.system.threads import in_own_thread
@@ -112,14 +119,7 @@ class RetrievalClient:
         return []
 
     async def ask(self, query: str, attempts: int) -> list[str]:
-        for attempt in range(attempts - 1):
-            try:
-                return await self._post(query)
-            except RetrievalError as error:
-                if 400 <= error.status < 500 and error.status not in (408, 429):
-                    raise
-            await asyncio.sleep(min(2**attempt, 30) * random.uniform(0.25, 0.5))
-        return await self._post(query)
+        return await retrying(attempts, _is_temporary)(self._post, query)
 
     async def release(self) -> None:
         client, self._client, self._slots = self._client, None, asyncio.Semaphore(self._connections)
@@ -145,6 +145,10 @@ class RetrievalClient:
             return [_contents(hit) for hits in json.loads(text)["result"] for hit in hits][: self._config.topk]
         except (ValueError, LookupError, TypeError, AttributeError):
             raise RetrievalError(f"{self._url} gave no passages in Search-R1's form: {quoted}") from None
+
+
+def _is_temporary(error: BaseException) -> bool:
+    return isinstance(error, RetrievalError) and (not 400 <= error.status < 500 or error.status in (408, 429))
 
 
 def _contents(hit: Any) -> str:

@@ -145,7 +145,7 @@ class Job:
 
     async def already_finished(self, last: Checkpoint) -> Result:
         """Return the result of a run that has nothing left to do, and let its loggers catch up."""
-        self.folder.tidy(last.step)  # it may have been killed as it ended
+        self.folder.clean_up(last.step)  # it may have been killed as it ended
         await self._start_loggers()
         model = str(self.folder.export_path(last.step))
         return Result(self.folder.path, self.folder.metrics, model, was_finished=True)

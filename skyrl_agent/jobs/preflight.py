@@ -25,13 +25,13 @@ from skyrl_agent.runs.checkpoints import saved_steps
 from skyrl_agent.runs.folder import RunFolder
 from skyrl_agent.runs.loggers.destinations import logger_problems
 from skyrl_agent.system.installation import expanded, how_to_install
+from skyrl_agent.system.terminal import first_few
 
 if TYPE_CHECKING:
     from skyrl_agent.cluster.session import Cluster
 
 logger = logging.getLogger(__name__)
 
-_MAX_NAMED = 5
 _COMPARED_BYTES = 2**20
 
 _TRAINED_BYTES = 12  # a float32 weight, and AdamW's two moments
@@ -75,7 +75,7 @@ async def preflight(
             "Remove them from one.",
             len(shared),
             len(held_out),
-            ", ".join(names[:_MAX_NAMED]) + f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED),
+            first_few(names),
         )
     return train, held_out
 

@@ -130,7 +130,7 @@ def _damage(path: Path, step: int) -> str | None:
 def _missing_or_cut(path: Path) -> str | None:
     """Find what is wrong with a checkpoint that has no checksums.
 
-    All that can be told with no checksums. The index is a pickle, read here and not run; shards are zip archives.
+    The index is a pickle, read here and not run; shards are zip archives.
     """
     try:
         values = {value for _, value, _ in pickletools.genops((path / ".metadata").read_bytes())}

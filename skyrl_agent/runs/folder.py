@@ -167,7 +167,7 @@ class RunFolder:
         write_text(self.path / "config.yaml", config_yaml)
         self._write_metrics([row for row in self.metrics if (row["step"] or 0) <= step])
         self.prune(step)
-        self.tidy(step)
+        self.clean_up(step)
 
     def prune(self, step: int) -> None:
         """Remove the old checkpoints and exports of a run at `step`. The newest, the best and the spared ones stay."""
@@ -196,7 +196,7 @@ class RunFolder:
             return set(saved_steps(parent))
         return set(read_manifest(self.path / _MANIFEST).get("spared", {}).get(kind, ()))
 
-    def tidy(self, step: int) -> None:
+    def clean_up(self, step: int) -> None:
         """Clear away what a kill left, in a run that goes on from `step` or ended there."""
         if self.has(step, "eval/episodes"):
             self.clear_journal(step, "eval")

@@ -33,6 +33,7 @@ from skyrl_agent.runs.manifest import (
 from skyrl_agent.runs.scores import score_path
 from skyrl_agent.system.atomic import write_text, written
 from skyrl_agent.system.installation import expanded
+from skyrl_agent.system.terminal import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,6 @@ type TaskList = dict[str, dict[str, list[str]]]
 _FILE = "tasks.json"
 _SAMPLE_BYTES = 2**16
 _SAMPLES = 8
-_MAX_NAMED = 5
 
 
 def journal_path(run_dir: Path, step: int, phase: Phase) -> Path:
@@ -213,7 +213,7 @@ def check_tasks(run_dir: Path, tasks: TaskList, *, may_change: bool) -> frozense
         if before.keys() != now.keys():
             gone, new = ({a[task][0] for task in a.keys() - b.keys()} for a, b in ((before, now), (now, before)))
             kinds = {"new": new - gone, "gone": gone - new, "with another instruction": new & gone}
-            found = "; ".join(f"{kind}: {_named(names)}" for kind, names in kinds.items() if names)
+            found = "; ".join(f"{kind}: {first_few(sorted(names))}" for kind, names in kinds.items() if names)
             raise UserError(
                 f"{run_dir} holds another run: {key} was {len(before)} tasks, and is now {len(now)} ({found}).\n"
                 "Set run_dir to a new folder, or put the tasks back to resume."
@@ -221,7 +221,7 @@ def check_tasks(run_dir: Path, tasks: TaskList, *, may_change: bool) -> frozense
     changed = changed_tasks(run_dir, tasks)
     # Fixing a task that has only ever failed mixes nothing.
     if changed and not may_change and (graded := changed.keys() & _graded(run_dir)):
-        names = _named(changed[task] for task in graded)
+        names = first_few(sorted(changed[task] for task in graded))
         raise UserError(
             f"{run_dir} holds rewards from tasks whose files have changed since: {names}.\n"
             "Put them back, set run_dir to a new folder, or go on with trainer.allow_changed_tasks=true."
@@ -276,9 +276,3 @@ def _digest(files: Iterable[Path]) -> str:
 def _graded(run_dir: Path) -> set[str]:
     tables = (pq.read_table(batch.path, columns=["task_id", "reward"]) for batch in stored_batches(run_dir))
     return {task for table in tables for task in table.drop_null()["task_id"].to_pylist()}
-
-
-def _named(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    more = f" and {len(ordered) - _MAX_NAMED} more" if len(ordered) > _MAX_NAMED else ""
-    return ", ".join(ordered[:_MAX_NAMED]) + more

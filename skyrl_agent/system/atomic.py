@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from skyrl_agent.system.threads import outlast_cancellation
+
 _FULL = os.strerror(errno.ENOSPC)
 
 
@@ -44,12 +46,7 @@ def write_text(target: Path, text: str) -> None:
 
 async def written(write: Callable[..., object], *arguments: Any) -> None:
     """Write to the disk in a thread. If cancelled, let it finish."""
-    writing = asyncio.ensure_future(asyncio.to_thread(write, *arguments))
-    try:
-        await asyncio.shield(writing)
-    except asyncio.CancelledError:
-        await asyncio.gather(writing, return_exceptions=True)
-        raise
+    await outlast_cancellation(asyncio.ensure_future(asyncio.to_thread(write, *arguments)))
 
 
 def sync_filesystem(folder: Path) -> None:

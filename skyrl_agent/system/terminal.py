@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO, cast
 
@@ -75,6 +75,11 @@ def duration(seconds: float) -> str:
 
 def figure(value: float | None) -> str:
     return "none" if value is None else f"{value:.2f}"
+
+
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    """List the first `most` names, and count the rest."""
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def aligned(rows: list[list[str]]) -> str:

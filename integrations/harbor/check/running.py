@@ -8,6 +8,7 @@ from typing import Any, Literal
 from harbor.environments.base import BaseEnvironment
 from harbor.models.task.config import NetworkMode, TaskOS
 from harbor.models.trial.config import AgentConfig
+from tenacity import retry, retry_if_exception_type, retry_if_result
 
 from skyrl_agent.episode import Task
 from skyrl_agent.errors import ProviderBusyError, RunError, UserError
@@ -139,18 +140,22 @@ class TaskRunner:
                 )
 
     async def _play(self, task: Task, **options: Any) -> TrialScore:
-        play = await self._run_when_admitted(task, options)
-        for attempts in range(1, self._retries.max_attempts):
-            if play.is_retryable:
-                await asyncio.sleep(self._retries.backoff(attempts))
-                play = await self._run_when_admitted(task, options)
-        return play
+        """Play a trial, with retries. A busy provider uses up no attempt: the limiter waits for it, and gives up."""
+        attempts = 0
 
-    async def _run_when_admitted(self, task: Task, options: dict[str, Any]) -> TrialScore:
-        while True:
-            with suppress(ProviderBusyError):  # the limiter does the waiting, and the giving up
-                async with self._limiter.slot():
-                    return await run_trial(self._trials, task, may_refuse=True, **options)
+        @retry(
+            retry=retry_if_exception_type(ProviderBusyError)
+            | retry_if_result(lambda score: score.is_retryable and attempts < self._retries.max_attempts),
+            wait=lambda state: 0 if state.outcome and state.outcome.failed else self._retries.backoff(attempts),
+        )
+        async def play() -> TrialScore:
+            nonlocal attempts
+            async with self._limiter.slot():
+                score = await run_trial(self._trials, task, may_refuse=True, **options)
+            attempts += 1
+            return score
+
+        return await play()
 
 
 def _judged(finished: FinishedTrial) -> TrialScore:

@@ -32,6 +32,7 @@ from skyrl_agent.sandboxes.build_context import BuildContext
 from skyrl_agent.sandboxes.docker import compose
 from skyrl_agent.sandboxes.local.dockerfile import check_definition
 from skyrl_agent.sandboxes.options import LocalOptions
+from skyrl_agent.system.terminal import first_few
 
 # Keys of task.toml that Harbor would ignore, and values that it would take although they cannot work
 
@@ -158,8 +159,6 @@ def _is_same(secret: Path, copied: Path) -> bool:
 
 BAKE = "put the tools into the image with `skyrl-agent tasks prepare --bake-test-tools`"
 
-_MAX_NAMED = 3
-
 
 def findings(folder: Path) -> dict[str, list[str]]:
     """What is wrong with a normalized task that can still be played, by kind."""
@@ -259,5 +258,4 @@ def _notes_on_saving(scan: TaskFiles, *, is_copied: bool) -> Iterator[str]:
 
 
 def _some(names: list[str]) -> str:
-    names = sorted(set(names))
-    return ", ".join(names[:_MAX_NAMED]) + f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
+    return first_few(sorted(set(names)), 3)

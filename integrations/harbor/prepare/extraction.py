@@ -75,11 +75,11 @@ def prepare(
     baking: Baking | None,
     notify: Callable[[str], None],
     progress: Callable[[int, int], None],
-    is_hurried: Callable[[], bool],
+    skips_cleanup: Callable[[], bool],
 ) -> PrepareSummary:
     """Extracts a dataset. `notify` gets each refusal and notice, and `progress` the rows that are done and their total.
 
-    `progress` is called several times a second once the workers run, and may raise to stop them. Once `is_hurried`
+    `progress` is called several times a second once the workers run, and may raise to stop them. Once `skips_cleanup`
     is true, the staged files are left for the next run to remove.
     """
     root, name = locate(dataset, revision), name_of(dataset)
@@ -100,7 +100,7 @@ def prepare(
             ledger.begin_dataset(origin)
             shutil.rmtree(state / "staging", ignore_errors=True)  # what a killed run left
             (state / "staging").mkdir(exist_ok=True)
-            stack.callback(_remove_staged, state / "staging", is_hurried)
+            stack.callback(_remove_staged, state / "staging", skips_cleanup)
             area = Path(tempfile.mkdtemp(dir=state / "staging"))
             progress(0, source.size)
             with _terminal_signals_blocked():
@@ -161,9 +161,9 @@ def _stop_workers(area: Path) -> None:
         (area / STOP).touch()
 
 
-def _remove_staged(staging: Path, is_hurried: Callable[[], bool]) -> None:
+def _remove_staged(staging: Path, skips_cleanup: Callable[[], bool]) -> None:
     for task in list(staging.glob("*/*")):
-        if is_hurried():
+        if skips_cleanup():
             return
         shutil.rmtree(task, ignore_errors=True)
     shutil.rmtree(staging, ignore_errors=True)

@@ -66,7 +66,7 @@ class TaskLedger:
         return [name for (name,) in self._db.execute("SELECT name FROM datasets")]
 
     def begin_dataset(self, name: str) -> None:
-        """LedgerRecord the dataset that this run's tasks come from."""
+        """Record the dataset that this run's tasks come from."""
         if len(earlier := self.datasets()) == 1:  # an earlier release did not record it for each task
             self._db.execute("INSERT OR IGNORE INTO owners SELECT path, ? FROM tasks", earlier)
         self._db.execute("REPLACE INTO datasets VALUES (?)", [name])

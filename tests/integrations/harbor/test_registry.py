@@ -141,7 +141,7 @@ def test_a_package_is_fetched():
     assert instructions(HarborTaskDataset("team/sums@v1")) == [("add", "First.")]
 
 
-def test_a_registry_of_ones_own_may_have_local_tasks_and_namesakes(registry, tmp_path, monkeypatch):
+def test_a_registry_of_ones_own_may_have_local_tasks_and_repeated_names(registry, tmp_path, monkeypatch):
     registry.tasks.append({"name": "mine", "path": str(write_task(tmp_path / "add", instruction="Mine."))})
     monkeypatch.setenv(REGISTRY_VARIABLE, f"{registry.url}/registry.json")
     assert sorted(instructions(HarborTaskDataset("sums@latest"))) == [("add", "First."), ("add", "Mine.")]

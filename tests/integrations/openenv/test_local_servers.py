@@ -36,7 +36,7 @@ async def output_of(environment, code):
 
 
 def processes_of(environment):
-    """By depth: 2 is what forks a keeper for each episode. Other tests' servers are children of this process too."""
+    """By depth: 2 is what forks a supervisor for each episode. Other tests' servers are our children too."""
     (server,) = environment._servers.values()
     return descendants(server._parent[0].pid)
 
@@ -94,7 +94,7 @@ async def test_an_agent_that_breaks_its_server_is_graded(coding, code):
     assert episode.reward == -0.5 or "the agent broke its server" in episode.verdict.error
 
 
-@pytest.mark.parametrize("levels", [0, 1, 3], ids=["server", "keeper", "all"])
+@pytest.mark.parametrize("levels", [0, 1, 3], ids=["server", "supervisor", "all"])
 async def test_a_server_that_is_killed_from_outside_fails_its_episode_and_the_next_one_starts(coding, levels):
     def script(_, turn):
         if turn:
@@ -110,16 +110,16 @@ async def test_a_server_that_is_killed_from_outside_fails_its_episode_and_the_ne
 
 @pytest.mark.parametrize(("code", "is_killed"), [("pass", True), ("import os; os.closerange(3, 99)", False)])
 async def test_a_server_that_has_not_reported_its_end_is_asked(coding, monkeypatch, code, is_killed):
-    """A stopped keeper stands for a machine that is too busy to report in time."""
+    """A stopped supervisor stands for a machine that is too busy to report in time."""
     monkeypatch.setattr(servers, "_ENDING_SECONDS", 0)
 
     def script(_, turn):
         if is_killed:
             pid = newest_server(coding)
-            keeper = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
-            os.kill(keeper, signal.SIGSTOP)
+            supervisor = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+            os.kill(supervisor, signal.SIGSTOP)
             os.kill(pid, signal.SIGKILL)
-            asyncio.get_running_loop().call_later(1, os.kill, keeper, signal.SIGCONT)
+            asyncio.get_running_loop().call_later(1, os.kill, supervisor, signal.SIGCONT)
         return tagged(f"{code}; import time; time.sleep(3600)")
 
     episode = await play(coding, script)
@@ -128,7 +128,7 @@ async def test_a_server_that_has_not_reported_its_end_is_asked(coding, monkeypat
 
 async def test_nothing_of_an_episode_outlives_it_or_its_cancellation(coding):
     await play(coding, [RIGHT])
-    await until(lambda: max(processes_of(coding).values()) == 2)  # a keeper closes its tether before it has exited
+    await until(lambda: max(processes_of(coding).values()) == 2)  # a supervisor closes its socket first
     before, is_running = processes_of(coding), asyncio.Event()
     detach = tagged("import subprocess; subprocess.Popen(['sleep', '3600'], start_new_session=True)")
 

@@ -58,7 +58,7 @@ def test_a_killed_run_leaves_no_process(tiny_model_dir, tmp_path):
     overrides = [f"trainer.policy.model.path={tiny_model_dir}", f"run_dir={tmp_path}", "trainer.epochs=100"]
     with subprocess.Popen([PROGRAM, "train", "verifiers-small", *overrides]) as driver:
         try:
-            wait_until(lambda: len(workers_of(tmp_path)) >= 3)  # the tether, verifiers, and the fork of it
+            wait_until(lambda: len(workers_of(tmp_path)) >= 3)  # the watchdog, verifiers, and the fork of it
         finally:
             driver.send_signal(signal.SIGKILL)
     wait_until(lambda: not workers_of(tmp_path))
