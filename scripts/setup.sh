@@ -94,5 +94,24 @@ set_up() {
 
 # vLLM's wheel runs only on a GPU.
 set_up_cluster() {
-  if has nvidia-smi && nvidia-smi > /dev/null 2>&1; then set_up harbor lora ray vllm "$@"; else set_up harbor lora ray "$@"; fi
+  if has nvidia-smi && nvidia-smi > /dev/null 2>&1; then set_up_gpu_node "$@"; else set_up harbor lora ray "$@"; fi
+}
+
+# All that vLLM's GPU build needs but the driver. `skyrl-agent doctor` names what this could not install.
+set_up_gpu_node() {
+  local include headers=python3.12-devel
+  set_up harbor lora ray vllm "$@"
+  include=$("$VENV/bin/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
+  ! has apt-get || headers=python3.12-dev
+  has "${CC:-gcc}" || (install_programs gcc:gcc) || say "could not install gcc"
+  [ -e "$include/Python.h" ] || (install_programs "Python.h:$headers") || say "could not install $headers"
+  # The kernels must match the pinned FlashInfer, so new pins fetch them again.
+  [ ! "$VENV/.kernels" -nt "$ROOT/constraints.txt" ] || return 0
+  find_uv
+  say "downloading vLLM's kernels (a few GB, the first time)"
+  if PATH=$(dirname "$UV"):$PATH "$VENV/bin/vllm" download-kernels >&2; then
+    touch "$VENV/.kernels"
+  else
+    say "could not download them, so vLLM will start more slowly"
+  fi
 }

@@ -65,7 +65,7 @@ class EngineConfig(Section):
     """How weights reach the servers. `nccl` means `ipc` when they share GPUs with the trainer. `auto` is `nccl` for
     servers that the run starts on GPUs from its own environment, and otherwise `files`, as is any sync on a CPU."""
     engine_init_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to each vLLM server as flags, as in `quantization=fp8`."""
+    """Passed to each vLLM server as flags, as in `quantization=fp8_per_tensor`."""
     python: str | None = None
     """The interpreter that runs the servers, if vLLM is installed in another environment."""
 

@@ -1,10 +1,8 @@
-"""Checks that vLLM is installed, or that servers which someone else started can serve this run."""
+"""Checks that servers which someone else started can serve this run."""
 
 import asyncio
-import importlib.util
 import json
 import os
-import subprocess
 import sys
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +17,7 @@ import aiohttp
 from skyrl_agent.errors import UserError
 from skyrl_agent.inference.config import EngineConfig
 from skyrl_agent.inference.vllm.hosts import SERVE
+from skyrl_agent.inference.vllm.requirements import installation_problems
 from skyrl_agent.inference.vllm.serve import KEY_VARIABLE, MID_SYNC, UNCHECKED
 from skyrl_agent.inference.vllm.server import (
     ServerCallError,
@@ -27,14 +26,7 @@ from skyrl_agent.inference.vllm.server import (
     create_session,
     reports_sampled_logprobs,
 )
-from skyrl_agent.system.installation import expanded, how_to_install
-
-_ENGINE = "generator.inference_engine."
-INSTALL = how_to_install("vllm")
-
-_FIND_VLLM = "import importlib.util as u; print('found' if u.find_spec('vllm') else 'missing')"
-_INTERPRETER_SECONDS = 60
-
+from skyrl_agent.system.installation import expanded
 
 _KEY = "generator.inference_engine.remote_urls"
 _START = f"Start it with `VLLM_SERVER_DEV_MODE=1 python {SERVE} --model MODEL`."
@@ -61,13 +53,7 @@ def problems(config: EngineConfig, *, trains: bool = True) -> list[str]:
     if config.remote_urls:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(asyncio.run, remote_problems(config, trains=trains)).result()
-    if config.python:
-        return _interpreter_problems(config.python)
-    if importlib.util.find_spec("vllm"):
-        return []
-    return [
-        f"{_ENGINE}backend: vLLM is not installed. {INSTALL}, or name an interpreter that has it in {_ENGINE}python."
-    ]
+    return installation_problems(config)
 
 
 async def remote_problems(config: EngineConfig, *, trains: bool) -> list[str]:
@@ -75,24 +61,6 @@ async def remote_problems(config: EngineConfig, *, trains: bool) -> list[str]:
     async with create_session() as session:
         found = await asyncio.gather(*(access_problem(session, url, key, trains=trains) for url in config.remote_urls))
     return [problem for problem in found if problem]
-
-
-def _interpreter_problems(python: str) -> list[str]:
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}  # as a server's is
-    command = [str(expanded(python)), "-P", "-c", _FIND_VLLM]
-    try:
-        answer = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_INTERPRETER_SECONDS
-        ).stdout.split()[-1:]
-    except (OSError, subprocess.TimeoutExpired) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it hangs"
-        return [f"{_ENGINE}python: cannot run {python}: {cause}. Give the path of an environment's bin/python."]
-    if answer == [b"missing"]:
-        install = f"uv pip install --python {python} 'vllm>=0.35,<0.36'"
-        return [f"{_ENGINE}python: vLLM is not installed for {python}. Install it with `{install}`."]
-    if answer != [b"found"]:
-        return [f"{_ENGINE}python: {python} is not Python 3.11 or newer. Give the path of an environment's bin/python."]
-    return []
 
 
 async def access_problem(session: aiohttp.ClientSession, url: str, key: str | None, *, trains: bool) -> str | None:

@@ -24,7 +24,8 @@ from skyrl_agent.inference.config import EngineConfig
 from skyrl_agent.inference.engine import WeightSource
 from skyrl_agent.inference.vllm.engine import ServerPool, each
 from skyrl_agent.inference.vllm.hosts import Transfer
-from skyrl_agent.inference.vllm.preflight import INSTALL, PAUSE, briefly_resumed
+from skyrl_agent.inference.vllm.preflight import PAUSE, briefly_resumed
+from skyrl_agent.inference.vllm.requirements import INSTALL
 from skyrl_agent.inference.vllm.serve import UNCHECKED
 from skyrl_agent.inference.vllm.server import ServerCallError, VllmServer, score
 from skyrl_agent.inference.vllm.weight_checks import Delivery, DigestChecker, Digests, Probe, take_probes

@@ -32,7 +32,7 @@ async def mean_gap(trainer, completion):
 
 @pytest.mark.parametrize(
     ("backend", "colocated", "kwargs"),
-    [("ipc", True, {}), ("ipc", True, {"quantization": "fp8"}), ("files", True, {}), ("nccl", False, {})],
+    [("ipc", True, {}), ("ipc", True, {"quantization": "fp8_per_tensor"}), ("files", True, {}), ("nccl", False, {})],
     ids=["ipc", "ipc-fp8", "files", "nccl"],
 )
 async def test_a_server_follows_the_trainer_through_steps_and_a_death(
