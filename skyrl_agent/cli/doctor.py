@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import platform
-import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,7 +14,9 @@ from pathlib import Path
 from skyrl_agent.config import Config
 from skyrl_agent.config.environments import create_environment
 from skyrl_agent.errors import RunError, UserError
-from skyrl_agent.jobs.preflight import folder_problems, load_tasks, nearest_existing, placement_problems
+from skyrl_agent.jobs.preflight import check_disk_space, folder_problems, load_tasks, placement_problems
+from skyrl_agent.rollout.sampler import Schedule
+from skyrl_agent.runs.folder import RunFolder
 from skyrl_agent.runs.loggers.destinations import logger_problems
 from skyrl_agent.system.process import quiet_dependencies
 from skyrl_agent.system.terminal import printable
@@ -30,6 +31,8 @@ def run_doctor(config: Config, recipe: str) -> bool:
         "device": _device,
         "placement": _placement,
         "model": _model,
+        "memory": _memory,
+        "disk": _disk,
         "episodes": _episodes,
         "limits": _limits,
         "images": _images,
@@ -89,6 +92,34 @@ def _model(config: Config) -> str:
     return f"{config.trainer.policy.model.path}: its config and chat template load"
 
 
+def _memory(config: Config) -> str | None:
+    from skyrl_agent.jobs.memory import check_memory, this_node
+
+    return check_memory(config, this_node()) if _model_loads(config) else None
+
+
+def _disk(config: Config) -> str | None:
+    settings = config.trainer
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            tasks = load_tasks(create_environment(config, Path(scratch)), config, "train_data")
+    except UserError:  # the line on episodes says why
+        return None
+    if not tasks or not _model_loads(config):
+        return None
+    schedule = Schedule(tasks, settings.train_batch_size, settings.epochs, settings.seed, settings.max_steps)
+    return check_disk_space(settings, RunFolder(config.run_path, settings, {}), schedule, 0, bool(config.data.val_data))
+
+
+def _model_loads(config: Config) -> bool:
+    from skyrl_agent.models.loading import load_sizes
+
+    try:
+        return bool(load_sizes(config.trainer.policy.model.path))
+    except UserError:  # the line on the model says why
+        return False
+
+
 def _episodes(config: Config) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         environment = create_environment(config, Path(scratch))
@@ -133,5 +164,4 @@ def _images(config: Config) -> str | None:
 def _run_folder(config: Config) -> str:
     if problems := folder_problems(config) + logger_problems(config.trainer.loggers):
         raise UserError("\n".join(problems))
-    free = shutil.disk_usage(nearest_existing(config.run_path)).free
-    return f"{config.run_path.absolute()}, with {free / 1e9:.0f} GB free"
+    return f"{config.run_path.absolute()} can be written"

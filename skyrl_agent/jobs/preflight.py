@@ -221,8 +221,8 @@ class _Need:
 
 def check_disk_space(
     settings: TrainerConfig, folder: RunFolder, schedule: Schedule, start: int, evaluates: bool
-) -> None:
-    """Raise UserError unless there is room for the most that the steps after `start` will hold at once."""
+) -> str:
+    """Describe the most that the steps after `start` will hold at once. Raise UserError if there is no room for it."""
     checkpoint, export = _sizes(settings)
     steps = range(start + 1, schedule.last_step + 1)
     needs: dict[int, list[_Need]] = {}
@@ -235,18 +235,19 @@ def check_disk_space(
             reusable = set(saved_steps(parent)) - folder.spared(parent)
             count = min(count, max(1, keep + evaluates + 1 - len(reusable)))
         needs.setdefault(nearest_existing(parent).stat().st_dev, []).append(_Need(noun, parent, count, size))
+    findings = []
     for shared in needs.values():
-        total, disk = (
-            sum(need.count * need.size for need in shared),
-            shutil.disk_usage(nearest_existing(shared[0].folder)),
-        )
+        total = sum(need.count * need.size for need in shared)
+        disk = shutil.disk_usage(nearest_existing(shared[0].folder))
+        parts = " and ".join(f"{need.count} {need.noun}(s) of {_amount(need.size)}" for need in shared)
+        findings.append(f"the run needs {_amount(total)} for {parts}, and {_amount(disk.free)} is free")
         if disk.total and total > disk.free:  # a mounted bucket may report no size
-            parts = " and ".join(f"{need.count} {need.noun}(s) of {_amount(need.size)}" for need in shared)
             raise UserError(
-                f"{shared[0].folder}: the run needs {_amount(total)} for {parts}, and {_amount(disk.free)} is free. "
+                f"{shared[0].folder}: {findings[-1]}. "
                 "Make room, set trainer.ckpt_path or trainer.export_path to another disk, or keep fewer with "
                 "trainer.max_ckpts_to_keep and trainer.max_exports_to_keep."
             )
+    return "; ".join(findings)
 
 
 def _sizes(settings: TrainerConfig) -> tuple[int, int]:
