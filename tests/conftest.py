@@ -106,4 +106,4 @@ def no_look_ups_of_registries(monkeypatch):
     from tests.support.isolated import IS_ISOLATED
 
     if not IS_ISOLATED:
-        monkeypatch.setattr("skyrl_agent.sandboxes.local.firewall._package_services", set)
+        monkeypatch.setattr("skyrl_agent.sandboxes.firewall._package_services", set)

@@ -7,7 +7,15 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from skyrl_agent.inputs.schema import Section
+from skyrl_agent.sandboxes.protocol import OPTIONS_KEY
 from skyrl_agent.system.installation import cache_folder, expanded
+
+Reach = bool | Literal["internet"]
+"""No network, any machine, or the internet with only the configured services of the LAN."""
+
+SUBNET_PREFIX = 27
+_BUILD_NETWORK = 'What a Dockerfile\'s steps [reach](sandboxes.md#network): "internet", true or false.'
+_EPISODE_NETWORK = "The same for the agent and the tests, unless the task forbids the network."
 
 
 class LocalOptions(BaseModel):
@@ -46,19 +54,13 @@ class LocalOptions(BaseModel):
     loop_devices: bool = Field(
         default=True, description="Hold the disk limit with a file system for each sandbox where possible."
     )
-    build_network: bool = Field(default=True, description="Let a Dockerfile's steps reach the network.")
-    episode_network: bool | Literal["internet"] | None = Field(
-        default=None,
-        description='What the agent and the tests reach, unless the task forbids the network. "internet" leaves out '
-        "the machines of your own network, but for configured mirrors, proxies and URLs, and true includes them. "
-        'Default: "internet", or false on the "host" stand-in.',
+    build_network: Reach = Field(default="internet", description=_BUILD_NETWORK)
+    episode_network: Reach | None = Field(
+        default=None, description=f'{_EPISODE_NETWORK} Default: "internet", or false on the "host" stand-in.'
     )
 
     def resolved_cache_dir(self) -> Path:
         return expanded(self.cache_dir or cache_folder()).resolve()
-
-
-SUBNET_PREFIX = 27
 
 
 class DockerOptions(Section):
@@ -81,6 +83,8 @@ class DockerOptions(Section):
         default="198.18.0.0/16",
         description="Each episode's network takes 32 addresses of these. The default is a range that is never routed.",
     )
+    build_network: Reach = Field(default="internet", description=_BUILD_NETWORK)
+    episode_network: Reach = Field(default="internet", description=_EPISODE_NETWORK)
     max_copy_mb: int = Field(
         default=10240,
         ge=1,
@@ -98,3 +102,9 @@ class DockerOptions(Section):
         if IPv4Network(value).prefixlen > SUBNET_PREFIX:
             raise ValueError(f"must be a /{SUBNET_PREFIX} or larger")
         return value
+
+
+def network_advice(network: Reach) -> str:
+    """A clause for the error of a build's step that may have wanted more of the network than it had."""
+    wanted = "a machine of your own network" if network else "the network"
+    return "" if network is True else f"; if it needs {wanted}, set {OPTIONS_KEY}.build_network=true"

@@ -27,6 +27,16 @@ from pathlib import Path
 
 IP = shutil.which("ip", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin") or "ip"
 IS_ISOLATED = "TESTS_ARE_ISOLATED" in os.environ
+SERVER = """
+import select, socket
+servers = [socket.create_server(("", port)) for port in (80, 8000)]
+print(flush=True)
+while True:
+    for server in select.select(servers, [], [])[0]:
+        with server.accept()[0] as client:
+            client.sendall(b"hello")
+"""
+"""A script that says hello on two ports of every address, and prints a line once it listens."""
 
 _IS_ROOT = os.geteuid() == 0
 _UNSHARE = [

@@ -83,7 +83,7 @@ class DockerSandbox(SandboxAdapter[DockerEngineSandbox], DockerPatches, DockerEn
 
     async def build_image(self) -> None:
         if self._uses_compose:
-            await (await self._project(force_build=False)).make_images()
+            await (await self._project(force_build=False)).make_images(self._options)
         else:
             await self._image(force_build=False)
 
@@ -92,7 +92,7 @@ class DockerSandbox(SandboxAdapter[DockerEngineSandbox], DockerPatches, DockerEn
         source: ContainerRequest | Project
         if self._uses_compose or self._enable_egress_control or self.task_env_config.gpus or self.host_mounts:
             source = await self._project(force_build)
-            await source.make_images()
+            await source.make_images(self._options)
         else:
             cpus, memory_mb = self.limits
             memory_mb = memory_mb or (0 if self.task_env_config.memory_mb else self._options.default_memory_mb)
@@ -105,7 +105,7 @@ class DockerSandbox(SandboxAdapter[DockerEngineSandbox], DockerPatches, DockerEn
         name = self.task_env_config.docker_image
         if name and self._is_prebuilt(force_build):
             return await images.pulled(name)
-        return await images.built(self.environment_dir)
+        return await images.built(self.environment_dir, self._options)
 
     async def _project(self, force_build: bool) -> Project:
         name = re.sub(r"[^a-z0-9_-]", "-", re.sub(r"^(?![a-z0-9])", "0", self.session_id.lower()))  # as Harbor's

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,8 +20,16 @@ from dotenv import dotenv_values
 
 from skyrl_agent.sandboxes.build_context import content_key
 from skyrl_agent.sandboxes.docker import files, images
-from skyrl_agent.sandboxes.docker.containers import REPOSITORY, SANDBOX_LABEL, Json, SandboxResources, init_command
+from skyrl_agent.sandboxes.docker.containers import (
+    REPOSITORY,
+    SANDBOX_LABEL,
+    Json,
+    SandboxResources,
+    init_command,
+    variables_of,
+)
 from skyrl_agent.sandboxes.docker.engine import call, run_command
+from skyrl_agent.sandboxes.options import DockerOptions
 from skyrl_agent.system.threads import in_thread, outlast_cancellation
 
 NAME = "docker-compose.yaml"
@@ -82,15 +90,20 @@ class Project:
                     replaced = {"type": "volume", "source": volume, "volume": {"nocopy": True}}
                     service["volumes"].append(replaced | {"target": mount["target"]})
 
-    async def make_images(self) -> None:
+    async def make_images(self, options: DockerOptions) -> None:
         for name, service in self._model["services"].items():
             if "build" in service:
-                self._images[name] = await self._built(service)
+                self._images[name] = await self._built(service, options)
             else:
                 self._images[name] = await images.pulled(service["image"], service.get("platform"))
 
-    async def start(self, resources: SandboxResources) -> dict[str, str]:
-        """Start the services, after `make_images`. Returns each service's container."""
+    async def start(
+        self, resources: SandboxResources, guard: Callable[[APIClient, list[dict[str, str]]], None]
+    ) -> dict[str, str]:
+        """Start the services, after `make_images`. Returns each service's container.
+
+        `guard` is called once the networks exist and before any service runs, with the services' variables.
+        """
         await call(lambda api: self._rewrite(api, resources))
         # Killed half-way, Compose could leave a container that appears only after the clean-up.
         await outlast_cancellation(asyncio.ensure_future(self._compose(self._model, "create")))
@@ -99,29 +112,44 @@ class Project:
         containers = {container["Labels"][_SERVICE_LABEL]: container["Id"] for container in found}
         for service, source, target in self._copies:
             await call(partial(files.put_tree, container=containers[service], source=source, target=target))
+        given = [service.get("environment", {}) for service in self._model["services"].values()]
+        variables = [{name: value or "" for name, value in env.items()} for env in given]
+        await call(lambda api: guard(api, [*map(variables_of, self._images.values()), *variables]))
         await self._compose(self._model, "up", "--detach", "--wait", "--no-recreate")
         return containers
 
-    async def _built(self, service: Json) -> Json:
+    async def _built(self, service: Json, options: DockerOptions) -> Json:
         build = dict(service["build"])
         folder = Path(build["context"].replace("$$", "$"))
         if build == {"context": build["context"], "dockerfile": "Dockerfile"} and folder.is_dir():
-            return await images.built(folder)
+            return await images.built(folder, options)
+        dockerfile = folder / build.get("dockerfile", "Dockerfile")  # which may lie outside the folder
         if folder.is_dir():
-            dockerfile = folder / build.get("dockerfile", "Dockerfile")  # which may lie outside the folder
             text = dockerfile.read_text(errors="replace") if dockerfile.is_file() else ""
             build |= {"context": await in_thread(content_key, folder), "dockerfile": text}
         recipe = json.dumps([build, service.get("platform")], sort_keys=True)
         name = f"{REPOSITORY}:{hashlib.sha256(recipe.encode()).hexdigest()[:24]}"
         alone = {key: service[key] for key in ("build", "platform") if key in service} | {"image": name}
         model = {"name": REPOSITORY, "services": {"image": alone}, "secrets": self._model.get("secrets", {})}
-        return await images.once(name, lambda: self._compose(model, "build"))
+
+        async def make() -> None:
+            if images.needs_buildah(dockerfile, options):
+                raise images.buildkit_refusal(dockerfile, "Compose builds it with options of its own")
+            async with images.build_network(options) as (network, variables):
+                alone["build"] = alone["build"] | ({"network": network} if network else {})
+                await run_command(
+                    "compose", "--file=-", "build", stdin=json.dumps(model), env={**self._env, **variables}
+                )
+
+        return await images.once(name, make)
 
     def _rewrite(self, api: APIClient, resources: SandboxResources) -> None:
         services, labels = self._model["services"], _literal(resources.labels)
         for name, network in self._model.get("networks", {}).items():
             if network.get("external"):
                 continue
+            if not resources.options.episode_network:
+                network["internal"] = True
             if network.get("ipam") or network.get("driver", "bridge") != "bridge":
                 network |= {"name": f"{resources.id}-{name}", "labels": network.get("labels", {}) | labels}
             else:

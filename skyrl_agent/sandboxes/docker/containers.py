@@ -2,30 +2,24 @@
 
 import math
 import random
-import socket
 import subprocess
-import sys
-import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from ipaddress import IPv4Network
-from pathlib import Path
 from typing import Any
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
 from requests import Timeout
 
-from skyrl_agent.errors import RunError, UserError
-from skyrl_agent.sandboxes.commands import last_line, listening_command, received_listener
-from skyrl_agent.sandboxes.docker.engine import call, is_local
+from skyrl_agent.errors import RunError
+from skyrl_agent.sandboxes.docker.engine import call
 from skyrl_agent.sandboxes.inventory import StoredImage, StoredSandbox
 from skyrl_agent.sandboxes.lease import MARK, RUN_LABEL, Lease, Owner
 from skyrl_agent.sandboxes.options import SUBNET_PREFIX, DockerOptions
-from skyrl_agent.sandboxes.protocol import OPTIONS_KEY
 
 type Json = dict[str, Any]
 
@@ -37,8 +31,6 @@ GRACE_SECONDS = 60
 _CLOCK_SKEW = 600  # seconds by which the machines that share an engine may disagree
 _SUBNET_TRIES = 64
 _CONFLICT = 409
-_PYTHON_NEEDS = ("/usr", "/lib", "/lib64", "/nix/store")
-_LISTENER_SECONDS = 120
 _NO_LOGS = {"Type": "none"}  # or /proc/1/fd/1 would lead to a file on the host
 _NO_HEALTHCHECK = {"Test": ["NONE"]}
 _OF_THE_NETWORK = (
@@ -95,6 +87,10 @@ def init_command(seconds: int, command: Sequence[str] = ()) -> list[str]:
     It has no signal handlers, so the kernel drops every signal from inside. Ignoring SIGCHLD reaps orphans.
     """
     return ["bash", "-c", f'(( $# )) && {{ "$@" & }}; trap "" CHLD; exec sleep {seconds}', "init", *command]
+
+
+def variables_of(image: Json) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in (image["Config"] or {}).get("Env") or ())
 
 
 def main_container(
@@ -190,59 +186,6 @@ def _helper_container(resources: SandboxResources, image: str) -> Json:
         "Healthcheck": _NO_HEALTHCHECK,
         "Labels": resources.labels,
     }
-
-
-def open_listener(
-    api: APIClient, container: str, resources: SandboxResources, original: Json, port: int
-) -> socket.socket:
-    """Make a socket in a container's network, from a second container that runs this machine's Python for a moment.
-
-    Entering the namespace ourselves would need root, and a process id that means the same to us as to the engine.
-    """
-    network = original["HostConfig"]["NetworkMode"]
-    if network == "host":  # anyone on the machine could call it, and two episodes would want one port
-        raise _no_route("its container is on the host's network")
-    if not is_local(api):
-        raise _no_route("the engine is on another machine")
-    with tempfile.TemporaryDirectory(prefix="skyrl-agent-route-") as folder, socket.socket(socket.AF_UNIX) as server:
-        server.bind(f"{folder}/socket")
-        server.listen()
-        server.settimeout(1)
-        command = [*listening_command(port), "/route/socket"]
-        shown = {path: path for path in (*_PYTHON_NEEDS, str(Path(sys.base_prefix).resolve())) if Path(path).exists()}
-        config = {
-            "Image": original["Image"],
-            "Entrypoint": command,
-            "User": "0",
-            "Healthcheck": {"Test": ["NONE"]},
-            "Env": ["LD_PRELOAD=", "LD_LIBRARY_PATH="],
-            "WorkingDir": "/",
-            "Labels": resources.labels,
-            "HostConfig": {
-                "NetworkMode": network if network.startswith("container:") else f"container:{container}",
-                "LogConfig": {"Type": "json-file"},
-                "SecurityOpt": ["label=disable"],
-                "Mounts": [
-                    {"Type": "bind", "Source": source, "Target": target, "ReadOnly": True}
-                    for target, source in (shown | {"/route": folder}).items()
-                ],
-            },
-        }
-        try:
-            with temporary_container(api, config) as helper:
-                if api.wait(helper, _LISTENER_SECONDS)["StatusCode"]:
-                    raise _no_route(last_line(api.logs(helper)))
-            with server.accept()[0] as channel:
-                return received_listener(channel)
-        except (APIError, TimeoutError, ValueError) as error:
-            raise _no_route(getattr(error, "explanation", None) or error) from None
-
-
-def _no_route(cause: object) -> UserError:
-    return UserError(
-        f"the sandbox cannot get a route to the model: {cause}. With a remote engine or Docker Desktop, set "
-        f"{OPTIONS_KEY}.use_public_url=true and generator.gateway.public_url."
-    )
 
 
 def remove_sandbox(api: APIClient, sandbox_id: str, *, has_images: bool = True) -> None:

@@ -7,7 +7,7 @@ import logging
 import os
 import posixpath
 import socket
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,12 +24,14 @@ from skyrl_agent.sandboxes.docker.compose import MAIN_SERVICE_NAME, Project
 from skyrl_agent.sandboxes.docker.containers import (
     Json,
     SandboxResources,
-    open_listener,
     remove_container,
     remove_sandbox,
+    variables_of,
 )
 from skyrl_agent.sandboxes.docker.engine import EngineUnreachableError, call, engine_info
 from skyrl_agent.sandboxes.docker.monitor import EventWatcher, StorageWatcher
+from skyrl_agent.sandboxes.docker.network import guard_networks, open_listener
+from skyrl_agent.sandboxes.firewall import Firewall
 from skyrl_agent.sandboxes.in_place import InPlace, ShellError, Survey, UnstoppableError
 from skyrl_agent.sandboxes.lease import Lease
 from skyrl_agent.sandboxes.options import DockerOptions
@@ -63,6 +65,7 @@ class DockerEngineSandbox:
         self._watch = EventWatcher()
         self._storage: StorageWatcher | None = None
         self._resources: SandboxResources | None = None
+        self._firewall: Firewall | None = None
         self._containers: dict[str, str] = {}  # of each service
         self._original: Json = {}  # the main one, as it was at its start
 
@@ -85,7 +88,7 @@ class DockerEngineSandbox:
         self._resources = resources = SandboxResources(self._lease, self._options)
         await self._watch.open(resources)
         if isinstance(source, Project):
-            self._containers = await source.start(resources)
+            self._containers = await source.start(resources, self._guard)
             self._watch.containers.update(self._containers.values())
         else:
             await call(partial(self._start_alone, resources=resources, request=source))
@@ -107,18 +110,28 @@ class DockerEngineSandbox:
     def _start_alone(self, api: APIClient, resources: SandboxResources, request: ContainerRequest) -> None:
         memory = request.memory_mb << 20
         limits = {"NanoCpus": int(request.cpus * 1e9), "Memory": memory, "MemorySwap": memory}
-        network = "none" if request.is_offline else resources.create_network(api, "default")
+        network = "none"
+        if self._options.episode_network and not request.is_offline:
+            network = resources.create_network(api, "default")
+            self._guard(api, [variables_of(request.image), request.env])
         config = containers.main_container(resources, request.image, network, request.env, limits)
         container = api.create_container_from_config(config, resources.id)["Id"]
         self._containers = {MAIN_SERVICE_NAME: container}
         self._watch.containers.add(container)
         api.start(container)
 
+    def _guard(self, api: APIClient, environments: Iterable[Mapping[str, str]]) -> None:
+        """Keep the sandbox's networks off the LAN, but for the services that its containers' variables name."""
+        assert self._resources
+        if self._options.episode_network is not True:
+            self._firewall = firewall = guard_networks(api, self._resources)
+            firewall.allow({service for env in environments for service in firewall.closed_services(env)})
+
     async def stop(self, delete: bool) -> None:
         """Remove the sandbox, whatever `delete` says, since a stopped container would be a leak. The image stays."""
         self._watch.close()
         self._containers, self._in_place = {}, InPlace(self, has_daemon=False)
-        storage, self._storage = self._storage, None
+        storage, self._storage, self._firewall = self._storage, None, None
 
         async def remove(resources: SandboxResources) -> None:
             if storage:
@@ -163,6 +176,8 @@ class DockerEngineSandbox:
             user = (self._original["Config"]["User"] or "0") if is_main else ""
         folder = posixpath.normpath(self._inside(cwd or "", service))
         async with self._explained(container):
+            if (firewall := self._firewall) and (services := firewall.closed_services(env or {})):
+                await call(lambda _: firewall.allow(services))
             result = await run_script(
                 container,
                 command,

@@ -19,9 +19,10 @@ from skyrl_agent.errors import UserError
 from skyrl_agent.sandboxes.commands import OutputBuffer
 from skyrl_agent.sandboxes.local.cache import Cache
 from skyrl_agent.sandboxes.local.mounts import mount_command
-from skyrl_agent.sandboxes.local.network import RESOLVER, connected
+from skyrl_agent.sandboxes.local.network import RESOLVER, confine, connected
 from skyrl_agent.sandboxes.local.programs import SYSTEM_PATH, USE_DOCKER, program
 from skyrl_agent.sandboxes.local.users import user_namespace
+from skyrl_agent.sandboxes.options import Reach
 from skyrl_agent.system.threads import in_thread
 
 STORES = ("overlay", "vfs", "overlay-root-only", "vfs-root-only")
@@ -99,6 +100,11 @@ class Store:
         args = ["pull", "--quiet", *_policy(), f"docker-archive:{_CONTEXT}/{archive.name}"]
         return await self._tagged(await self._run(args, context=archive.parent), tag)
 
+    async def save(self, image_id: str, archive: Path, name: str) -> None:
+        """Write an image for `docker load`, which will give it `name`."""
+        target = f"docker-archive:{_CONTEXT}/{archive.name}:docker.io/library/{name}"
+        await self._run(["push", "--quiet", *_policy(), image_id, target], context=archive.parent)
+
     async def build(
         self,
         dockerfile: str,
@@ -107,7 +113,7 @@ class Store:
         *,
         bases: Mapping[str, str] | None = None,
         ignore_file: Path | None = None,
-        has_network: bool = False,
+        network: Reach = False,
         caches_steps: bool = True,
     ) -> str:
         """Build a Dockerfile's text, and return the image's id. `bases` gives the tag to use for each image it names.
@@ -121,7 +127,7 @@ class Store:
             *(f"--build-context={name}=docker-image://{base}" for name, base in (bases or {}).items()),
             *(f"--ignorefile={ignore}", f"--tag={tag}", f"--file={_WORK}/Dockerfile", _CONTEXT),
         ]
-        await self._run(args, network=has_network, context=context, files={"Dockerfile": dockerfile})
+        await self._run(args, network=network, context=context, files={"Dockerfile": dockerfile})
         return next(str(image["id"]) for image in self._table("images") if tag in image.get("names", ()))
 
     def describe(self, image_id: str) -> tuple[dict[str, Any], list[str]]:
@@ -182,7 +188,7 @@ class Store:
     async def _run(
         self,
         args: Sequence[str],
-        network: bool | None = False,
+        network: Reach | None = False,
         context: Path | None = None,
         files: Mapping[str, str] | None = None,
     ) -> str:
@@ -216,7 +222,7 @@ class Store:
         return output
 
 
-async def _supervised(argv: list[str], cwd: Path, env: dict[str, str], network: bool | None) -> tuple[int, str]:
+async def _supervised(argv: list[str], cwd: Path, env: dict[str, str], network: Reach | None) -> tuple[int, str]:
     pipe, output, undo = subprocess.PIPE, OutputBuffer(1 << 20), contextlib.ExitStack()
     process = await asyncio.create_subprocess_exec(
         *argv, cwd=cwd, env=env, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, start_new_session=True
@@ -227,7 +233,8 @@ async def _supervised(argv: list[str], cwd: Path, env: dict[str, str], network: 
         if first == b"\n":
             enter = [program("nsenter"), "--preserve-credentials", f"--target={process.pid}", "--user", "--net"]
             if network:
-                await in_thread(undo.enter_context, connected(enter, process.pid))
+                await in_thread(confine, enter, network is True)
+                await in_thread(undo.enter_context, connected(process.pid))
             process.stdin.write(b"\n")
         else:
             process.stdin.close()

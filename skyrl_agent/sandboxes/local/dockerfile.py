@@ -82,6 +82,18 @@ class Dockerfile:
         return "\n".join(lines)
 
     @property
+    def needs_buildkit(self) -> bool:
+        """Whether Docker's classic builder would refuse it, or would build something else."""
+        steps = [step for stage in self.stages for step in stage]
+        flags = {name for step in steps if step.name != "HEALTHCHECK" for name, _ in step.flags}
+        return (
+            any(step.has_heredoc for step in steps)
+            or not flags <= {"chown", "from", "platform"}
+            or any(name in self.text for name in _platform_args())
+            or self.path.with_name(f"{self.path.name}.dockerignore").exists()
+        )
+
+    @property
     def opening(self) -> list[tuple[str, str]]:
         """The steps up to the first RUN, which is most often the slow one that many tasks share."""
         steps = [(step.name, step.text) for step in self.stages[0]]

@@ -31,7 +31,7 @@ from skyrl_agent.sandboxes.local.limits import count
 from skyrl_agent.sandboxes.local.mounts import SITE_FOLDERS, Layering, LocalImage
 from skyrl_agent.sandboxes.local.namespaces import ContainerSpec
 from skyrl_agent.sandboxes.local.network import has_network_programs
-from skyrl_agent.sandboxes.protocol import OPTIONS_KEY
+from skyrl_agent.sandboxes.options import Reach, network_advice
 from skyrl_agent.system.threads import in_thread
 
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
@@ -123,18 +123,19 @@ async def build_on_host(
     cache: Cache,
     layering: Layering,
     private: Sequence[Path],
-    wants_network: bool,
+    network: Reach,
     adding: BuildLock,
 ) -> LocalImage:
     """Build a Dockerfile whose context has the digest `content`. Tasks share the steps before the first COPY."""
     steps = steps_on_host(dockerfile)
-    has_network = wants_network and has_network_programs()  # most such builds need none
+    has_network = bool(network) and has_network_programs()  # most such builds need none
     first_copy = next((index for index, step in enumerate(steps) if step.name == "COPY"), 0)
     shared = steps[:first_copy] if any(step.name == "RUN" for step in steps[:first_copy]) else []
 
     async def add_layer(base: LocalImage, steps: Sequence[Instruction], inputs: str) -> LocalImage:
         async def fill(layer: Path) -> None:
-            container = Container(ContainerSpec(cache, layering, base, "build", private, has_network=has_network))
+            spec = ContainerSpec(cache, layering, base, "build", private, None, has_network, network is True)
+            container = Container(spec)
             build = _Build(container, base, context, dockerfile.global_args)
             try:
                 await container.start()
@@ -217,12 +218,13 @@ class _Build:
         finished = await self._container.run(argv, self.workdir, env, user=self.user)
         if finished.return_code:
             lines = [line for text in (finished.stdout, finished.stderr) for line in text.splitlines()[-10:]]
-            self._container.spaces.spec.cache.require_room(finished.stderr)
-            advice = "Correct the step"
+            spec = self._container.spaces.spec
+            spec.cache.require_room(finished.stderr)
+            advice = "Correct the step" + network_advice(spec.has_network and (spec.reaches_lan or "internet"))
             if _PACKAGE_MANAGER.search(step.text):
                 advice = f"The `host` stand-in cannot install system packages. {USE_AN_IMAGE}"
-            elif not self._container.spaces.spec.has_network:
-                advice += f"; if it needs the network, install slirp4netns and set {OPTIONS_KEY}.build_network=true"
+            elif not has_network_programs():
+                advice += " and install slirp4netns"
             raise step.error(f"exited with {finished.return_code}. {advice}.\n" + "\n".join(lines)[-2000:])
         await self._container.run(
             ["/bin/sh", "-c", "kill -9 -1"], "/", {}

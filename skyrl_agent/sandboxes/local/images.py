@@ -27,7 +27,7 @@ from skyrl_agent.sandboxes.local.mounts import Healthcheck, Layering, LocalImage
 from skyrl_agent.sandboxes.local.network import require_network_programs
 from skyrl_agent.sandboxes.local.programs import SYSTEM_PATH
 from skyrl_agent.sandboxes.local.users import ADD_USERS, user_namespace
-from skyrl_agent.sandboxes.options import LocalOptions
+from skyrl_agent.sandboxes.options import LocalOptions, Reach, network_advice
 from skyrl_agent.sandboxes.protocol import OPTIONS_KEY
 from skyrl_agent.system.installation import expanded
 from skyrl_agent.system.threads import in_thread
@@ -86,13 +86,19 @@ class Images:
                         tag,
                         bases={name: _tag(folder.name) for name, folder in bases.items()},
                         ignore_file=context.ignore_file,
-                        has_network=options.build_network,
+                        network=options.build_network,
                     )
             except BuildahError as error:
                 self._cache.require_room(str(error))
                 raise _build_error(dockerfile, str(error), options.build_network) from None
 
-        return _image(await self._stored(digest("build", dockerfile.text, ids, content, options.build_network), build))
+        return _image(
+            await self._stored(digest("build", dockerfile.text, ids, content, bool(options.build_network)), build)
+        )
+
+    async def save(self, image: LocalImage, archive: Path, name: str) -> None:
+        """Write an image that buildah built, for `docker load`."""
+        await self._store.save(_read_record(image.layers[0].parent)["id"], archive, name)
 
     async def _base(self, name: str) -> Path:
         stand_in = stand_in_for(name, self._options.stand_ins)
@@ -195,12 +201,10 @@ def _healthcheck(config: dict[str, Any]) -> Healthcheck | None:
     return Healthcheck(("/bin/sh", "-c", *command) if kind == "CMD-SHELL" else tuple(command), longest / 1e9)
 
 
-def _build_error(dockerfile: Dockerfile, output: str, has_network: bool) -> UserError:
+def _build_error(dockerfile: Dockerfile, output: str, network: Reach) -> UserError:
     steps = list(re.finditer(r"(?m)^(?:\[(\d+)/\d+\] )?STEP (\d+)/\d+: .*\n", output))
     shown = "\n".join(output[steps[-1].end() if steps else 0 :].splitlines()[-20:])[-2000:]
-    advice = "Correct the step"
-    if not has_network:
-        advice += f"; if it needs the network, set {OPTIONS_KEY}.build_network=true"
+    advice = f"Correct the step{network_advice(network)}"
     if not user_namespace().has_range:
         advice += f". If it needs a user other than root: {ADD_USERS}"
     if any(step.has_heredoc for stage in dockerfile.stages for step in stage):

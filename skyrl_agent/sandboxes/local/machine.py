@@ -63,17 +63,17 @@ def describe_images() -> str:
 
 def describe_limits(options: LocalOptions) -> str:
     """Say in one line how this machine holds each of a sandbox's limits, and which it cannot."""
-    return _probe(options)[1].describe()
+    return probe(options)[1].describe()
 
 
 def usable_cgroups(options: LocalOptions) -> dict[str, CgroupParent]:
     """Where cgroups can be made, by controller. Raises UserError if this machine cannot confine a process at all."""
-    return dict(_probe(options)[1].cgroups)
+    return dict(probe(options)[1].cgroups)
 
 
 def prepare(options: LocalOptions) -> tuple[Layering, LimitSupport]:
     """What the machine offers and the options allow. It warns, once, of limits that the kernel does not hold."""
-    layering, support = _probe(options)
+    layering, support = probe(options)
     with _probing:
         if not support.are_complete and (text := support.describe()) not in _said:
             _said.add(text)
@@ -81,7 +81,7 @@ def prepare(options: LocalOptions) -> tuple[Layering, LimitSupport]:
     return layering, support
 
 
-def _probe(options: LocalOptions) -> tuple[Layering, LimitSupport]:
+def probe(options: LocalOptions) -> tuple[Layering, LimitSupport]:
     """Once in a process for each cache: check the machine, and clear up after killed trainers."""
     cache = Cache(options.resolved_cache_dir())
     with _probing:

@@ -24,9 +24,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skyrl_agent.sandboxes.commands import CANNOT_RUN
+from skyrl_agent.sandboxes.firewall import Firewall
 from skyrl_agent.sandboxes.local.cache import Cache, Scratch
 from skyrl_agent.sandboxes.local.files import Areas, Root
-from skyrl_agent.sandboxes.local.firewall import Firewall
 from skyrl_agent.sandboxes.local.limits import MB, Limits, LimitWatcher, count, watching
 from skyrl_agent.sandboxes.local.mounts import (
     Layering,
@@ -37,7 +37,7 @@ from skyrl_agent.sandboxes.local.mounts import (
     mount_command,
     on_own_disk,
 )
-from skyrl_agent.sandboxes.local.network import configure_network, connected
+from skyrl_agent.sandboxes.local.network import configure_network, confine, connected
 from skyrl_agent.sandboxes.local.processes import ProcessHandle, ProcessSet
 from skyrl_agent.sandboxes.local.programs import HOST_ENV, program
 from skyrl_agent.sandboxes.local.users import ROOT, User, identity_map, user_namespace
@@ -71,7 +71,7 @@ class ContainerSpec:
     """Host folders that must not show."""
     limits: Limits | None = None
     has_network: bool = False
-    reaches_lan: bool = True
+    reaches_lan: bool = False
 
 
 class Namespaces:
@@ -139,9 +139,8 @@ class Namespaces:
         """Turn the network on or off. Turning it off also ends the connections that are open."""
         self._network.close()
         if is_on:
-            if not self.spec.reaches_lan:
-                self.firewall = self.firewall or Firewall(self.enter_network())
-            self._network.enter_context(connected(self.enter_network(), self.init.pid))
+            self.firewall = self.firewall or confine(self.enter_network(), self.spec.reaches_lan)
+            self._network.enter_context(connected(self.init.pid))
 
     def launch_sibling(self, original: "Namespaces") -> None:
         """Start on the original's live files. Its /tests, /logs and /logs/verifier must be real folders."""

@@ -3,22 +3,21 @@
 import contextlib
 import io
 import os
-import re
 import select
 import socket
 import subprocess
-from collections.abc import Iterator, Sequence
-from ipaddress import IPv4Interface
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.sandboxes.commands import last_line, listening_command, received_listener
+from skyrl_agent.sandboxes.firewall import LINK_LOCAL, Firewall, Service, host_interfaces
 from skyrl_agent.sandboxes.local.files import Root
 from skyrl_agent.sandboxes.local.programs import HOST_ENV, program
 from skyrl_agent.sandboxes.local.users import user_namespace
+from skyrl_agent.sandboxes.protocol import OPTIONS_KEY
 
-SLIRP_NETWORK = "10.0.2.0/24"
+_SLIRP_NETWORK = "10.0.2.0/24"
 RESOLVER = "10.0.2.3"  # slirp4netns passes its port 53 on to the host's name server
-_LINK_LOCAL = "169.254.0.0/16"  # where clouds hand out a machine's credentials
 _TIMEOUT = 60
 
 
@@ -34,19 +33,38 @@ def has_network_programs() -> bool:
     return False
 
 
-def host_interfaces() -> list[IPv4Interface]:
-    """This machine's addresses with their subnets, but for its loopback."""
-    found = re.findall(r"inet ([\d./]+)", run_ip([], "-4", "-oneline", "address"))
-    return [IPv4Interface(address) for address in found if not address.startswith("127.")]
+def confine(enter_network: Sequence[str], reaches_lan: bool) -> Firewall | None:
+    """Bar a network namespace from the host, and from the LAN unless it `reaches_lan`. Commands cannot undo this."""
+
+    def apply(rules: Iterable[str]) -> None:
+        command, script = [*enter_network, program("ip"), "-batch", "-"], "\n".join(rules) + "\n"
+        done = subprocess.run(
+            command, input=script, env=HOST_ENV, capture_output=True, text=True, start_new_session=True
+        )
+        if done.returncode:
+            raise UserError(
+                f"Cannot keep the sandbox off the local network ({done.stderr.strip()}). That needs a kernel with "
+                f"policy routing. Set {OPTIONS_KEY}.episode_network and build_network to false, or to true to allow "
+                "that network."
+            )
+
+    def opening(services: Collection[Service]) -> list[str]:
+        return [f"rule add priority 20 to {address} ipproto tcp dport {port} lookup main" for address, port in services]
+
+    # The trainer's own servers may listen on all of the host's addresses, not only on its loopback.
+    addresses = {str(interface.ip) for interface in host_interfaces()} - {RESOLVER}
+    rules = [f"route replace prohibit {target}" for target in (LINK_LOCAL, *addresses)]
+    firewall = None if reaches_lan else Firewall(lambda services: apply(opening(services)))
+    if firewall:
+        rules += [f"rule add priority 10 to {_SLIRP_NETWORK} lookup main", *opening(firewall.mirrors())]
+        rules += [f"rule add priority 30 to {network} prohibit" for network in firewall.barred]
+    apply(rules)
+    return firewall
 
 
 @contextlib.contextmanager
-def connected(enter_network: Sequence[str], init_pid: int) -> Iterator[None]:
-    """Give a network namespace a way out during the block. Commands have no power to undo what is set here."""
-    # The trainer's own servers may listen on all of the host's addresses, not only on its loopback.
-    addresses = {str(interface.ip) for interface in host_interfaces()}
-    barred = [_LINK_LOCAL, *(addresses - {RESOLVER})]
-    run_ip(enter_network, "-batch", "-", script="".join(f"route replace prohibit {target}\n" for target in barred))
+def connected(init_pid: int) -> Iterator[None]:
+    """Give a process's network namespace a way out during the block. `confine` it before any command runs."""
     command = [
         *user_namespace().enter(),  # it has to be root to confine itself
         program("slirp4netns"),
@@ -100,11 +118,3 @@ def open_listener(enter_network: Sequence[str], port: int) -> socket.socket:
         if done.returncode:
             raise OSError(f"cannot listen on port {port} in the sandbox: {last_line(done.stderr)}")
         return received_listener(ours)
-
-
-def run_ip(prefix: Sequence[str], *args: str, script: str = "") -> str:
-    command = [*prefix, program("ip"), *args]
-    done = subprocess.run(command, input=script, env=HOST_ENV, capture_output=True, text=True, start_new_session=True)
-    if done.returncode:
-        raise OSError(f"`ip {' '.join(args)}` failed: {done.stderr.strip()}")
-    return done.stdout

@@ -21,8 +21,8 @@ from tests.support.sandbox_factory import DOCKERFILE, factory_for, output
 
 BUILD = """
 import asyncio, pathlib, sys
-from skyrl_agent.sandboxes.docker.images import built
-print(asyncio.run(built(pathlib.Path(sys.argv[1])))["Id"])
+from skyrl_agent.sandboxes.docker.images import DockerOptions, built
+print(asyncio.run(built(pathlib.Path(sys.argv[1]), DockerOptions()))["Id"])
 """
 
 

@@ -10,24 +10,16 @@ import pytest
 from harbor.models.task.config import NetworkPolicy
 
 from skyrl_agent.errors import UserError
-from skyrl_agent.sandboxes.local import firewall
-from tests.support.isolated import IP, IS_ISOLATED, network_here
+from skyrl_agent.sandboxes import firewall
+from tests.support.isolated import IP, IS_ISOLATED, SERVER, network_here
 
 assert IS_ISOLATED
 pytestmark = pytest.mark.parametrize("sandboxes", ["overlay"], indirect=True)
 
-SERVER = """
-import select, socket
-servers = [socket.create_server(("", port)) for port in (80, 8000)]
-print(flush=True)
-while True:
-    for server in select.select(servers, [], [])[0]:
-        with server.accept()[0] as client:
-            client.sendall(b"hello")
-"""
 FETCH = "cat < /dev/tcp/mirror.test/8000"
 # All are addresses of the machine at the other end of the cable. The first of LAN is in the host's own subnet.
 INTERNET, LAN = "203.0.113.5", ["192.0.2.2", "10.1.2.3", "172.16.0.9", "192.168.7.7", "100.64.0.3"]
+PROBE = f"for to in {INTERNET} {' '.join(LAN)}; do cat < /dev/tcp/$to/{{}} > /dev/null && echo $to; done"
 
 
 def answer_names(server, address):
@@ -81,10 +73,13 @@ async def test_the_hosts_own_servers_are_out_of_reach(sandboxes, host):
     assert "prohibit 169.254.0.0/16" in (await sandbox.exec("ip route")).stdout
 
 
-async def test_on_the_host_stand_in_builds_have_the_network_and_episodes_do_not(sandboxes):
+async def test_on_the_host_stand_in_builds_have_the_network_and_episodes_do_not(sandboxes, monkeypatch):
     dockerfile = f'FROM base\nSHELL ["bash", "-c"]\nRUN {FETCH} > /fetched # {uuid.uuid4()}'
     with pytest.raises(UserError, match="build_network=true"):
         await sandboxes.start(dockerfile, build_network=False)
+    with pytest.raises(UserError, match=r"a machine of your own network.*build_network=true"):
+        await sandboxes.start(dockerfile)
+    monkeypatch.setenv("PIP_INDEX_URL", "http://mirror.test:8000/simple")
     sandbox = await sandboxes.start(dockerfile)
     assert (await sandbox.exec(f"cat /fetched; {FETCH}; tail -n +2 /proc/net/route")).stdout == "hello"
 
@@ -92,16 +87,17 @@ async def test_on_the_host_stand_in_builds_have_the_network_and_episodes_do_not(
 async def test_a_real_image_is_built_and_run_with_the_network_but_not_the_hosts_servers(sandboxes, small_root, host):
     own = ("127.0.0.1", "10.0.2.2", "10.0.2.3", host.address)
     probe = "; ".join([*(f"cat < /dev/tcp/{address}/8000" for address in own), FETCH])
-    dockerfile, options = f"FROM base\nRUN {{ {probe}; }} > /fetched", {"stand_ins": {"*": str(small_root)}}
-    sandbox = await sandboxes.start(dockerfile, **options)
-    assert (await sandbox.exec(f"cat /fetched; {probe}")).stdout == "hello"
-    assert await reached(sandbox) == [INTERNET]
-    assert await reached(await sandboxes.start(dockerfile, episode_network=True, **options)) == [INTERNET, *LAN]
+    dockerfile = f"FROM base\nRUN {{ {probe}; {PROBE.format(8000)}; }} > /fetched; true # "
+    options = {"stand_ins": {"*": str(small_root)}}
+    sandbox = await sandboxes.start(dockerfile + "default", **options)
+    assert (await sandbox.exec(f"cat /fetched; {probe}")).stdout.split() == await reached(sandbox) == [INTERNET]
+    sandbox = await sandboxes.start(dockerfile + "open", build_network=True, episode_network=True, **options)
+    assert (await sandbox.exec("cat /fetched")).stdout.split() == [f"hello{INTERNET}", *LAN]
+    assert await reached(sandbox) == [INTERNET, *LAN]
 
 
 async def reached(sandbox, port=8000, **options):
-    probe = f"for to in {INTERNET} {' '.join(LAN)}; do cat < /dev/tcp/$to/{port} > /dev/null && echo $to; done"
-    return (await sandbox.exec(probe, **options)).stdout.split()
+    return (await sandbox.exec(PROBE.format(port), **options)).stdout.split()
 
 
 async def test_a_configured_mirror_or_url_opens_only_its_own_port_on_the_lan(sandboxes, monkeypatch, tmp_path):

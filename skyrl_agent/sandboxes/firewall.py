@@ -1,26 +1,26 @@
-"""Keeps an episode from the machines of the LAN or the cluster, and leaves it the internet.
+"""Decides which addresses an episode or a build may reach: the internet, but not the LAN or the cluster.
 
-Private addresses are barred by routing rules in the sandbox's network namespace, over which commands have no power.
-A package mirror, a proxy or a judge often has such an address, so each that is configured gets its one port opened.
+A package mirror, a proxy or a judge often has a private address, so each that is configured gets its one port opened.
+The local and Docker sandboxes each enforce this in their own `network.py`, where commands have no power.
 """
 
 import contextlib
+import json
 import os
 import re
 import socket
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Address, IPv4Interface, IPv4Network, collapse_addresses
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from skyrl_agent.errors import UserError
-from skyrl_agent.sandboxes.local.network import SLIRP_NETWORK, host_interfaces, run_ip
-from skyrl_agent.sandboxes.protocol import OPTIONS_KEY
+import psutil
 
+LINK_LOCAL = IPv4Network("169.254.0.0/16")  # where clouds hand out a machine's credentials
 _PRIVATE = ("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3")
 REGISTRIES: Sequence[str] = (
     *("pypi.org", "files.pythonhosted.org", "conda.anaconda.org", "repo.anaconda.com", "huggingface.co"),
@@ -44,40 +44,49 @@ type Service = tuple[str, int]
 
 
 class Firewall:
-    """The rules of one sandbox. Its methods block."""
+    """The barred networks of one sandbox, and the ports that are open in them. Its methods block."""
 
-    def __init__(self, enter_network: Sequence[str]) -> None:
-        self._enter_network = enter_network
-        self._barred = {*map(IPv4Network, _PRIVATE), *(interface.network for interface in host_interfaces())}
+    def __init__(self, open_ports: Callable[[Collection[Service]], None], more: Iterable[IPv4Network] = ()) -> None:
+        """`open_ports` lets the sandbox reach services, which it gets by address. `more` is barred too."""
+        own = (interface.network for interface in host_interfaces())
+        self.barred = list(collapse_addresses([*map(IPv4Network, _PRIVATE), *own, *more]))
+        self._open_ports = open_ports
         self._allowed: set[Service] = set()  # by name, and by address
         self._lock = threading.Lock()
-        rules = [f"rule add priority 10 to {SLIRP_NETWORK} lookup main"]
-        self._apply([*rules, *(f"rule add priority 30 to {network} prohibit" for network in self._barred)])
-        self.allow(_package_services())
+
+    def mirrors(self) -> set[Service]:
+        """The barred addresses of this machine's mirrors and proxies, for the caller to open with its first rules."""
+        services = _package_services()
+        found = self._barred_addresses(services)
+        self._allowed |= found | services
+        return found
 
     def closed_services(self, env: Mapping[str, str]) -> set[Service]:
         """Those that a command's variables name, and that are not open yet. A task or a recipe set them."""
         return _services_in({name: env[name] for name in env if _URL_VARIABLE.search(name)}) - self._allowed
 
     def allow(self, services: Collection[Service]) -> None:
-        found = _look_up(frozenset(host for host, _ in services), time.monotonic() // _LOOKUP_SECONDS)
-        wanted = {(address, port) for host, port in services for address in found[host] if self._is_barred(address)}
+        wanted = self._barred_addresses(services)
         with self._lock:
             if new := wanted - self._allowed:
-                self._apply([f"rule add priority 20 to {to} ipproto tcp dport {port} lookup main" for to, port in new])
+                self._open_ports(new)
             self._allowed |= {*wanted, *services}
 
-    def _is_barred(self, address: str) -> bool:
-        return any(IPv4Address(address) in network for network in self._barred)
+    def _barred_addresses(self, services: Collection[Service]) -> set[Service]:
+        found = _look_up(frozenset(host for host, _ in services), time.monotonic() // _LOOKUP_SECONDS)
+        barred = {
+            address
+            for address in set().union(*found.values())
+            if any(IPv4Address(address) in network for network in self.barred)
+        }
+        return {(address, port) for host, port in services for address in found[host] if address in barred}
 
-    def _apply(self, rules: Sequence[str]) -> None:
-        try:
-            run_ip(self._enter_network, "-batch", "-", script="\n".join(rules) + "\n")
-        except OSError as error:
-            raise UserError(
-                f"Cannot keep the sandbox off the local network ({error}). That needs a kernel with policy routing. "
-                f"Set {OPTIONS_KEY}.episode_network to false, or to true to let episodes reach that network too."
-            ) from None
+
+def host_interfaces() -> list[IPv4Interface]:
+    """This machine's addresses with their subnets, but for its loopback."""
+    own = (each for addresses in psutil.net_if_addrs().values() for each in addresses if each.family == socket.AF_INET)
+    found = (IPv4Interface(f"{each.address}/{each.netmask or 32}") for each in own)
+    return [interface for interface in found if not interface.is_loopback]
 
 
 def _package_services() -> set[Service]:
@@ -88,6 +97,11 @@ def _package_services() -> set[Service]:
     for path in (*paths, *(Path.home() / name for name in _USERS_PACKAGE_SETTINGS)):
         with contextlib.suppress(OSError):
             services |= _services_in({"file": re.sub(r"(?m)^\s*(#|;|//).*", "", path.read_text(errors="replace"))})
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # Docker passes these proxies to every build
+        settings = json.loads(
+            (Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker") / "config.json").read_bytes()
+        )
+        services |= _services_in({"file": json.dumps(settings.get("proxies"))})
     return services
 
 
