@@ -77,7 +77,7 @@ async def _for_model(job: Job, tasks: Sequence[Task], checkpoint: Checkpoint | N
     from skyrl_agent.jobs import build  # it loads torch, so it follows every quick check
 
     config = await job.enter(_loadable(job.config, checkpoint, job.progress))
-    tokenizer = build.checked_tokenizer(config)
+    tokenizer = build.checked_tokenizer(config, trains=False)
     await job.start_environment(tasks)
     placement = await job.place(tasks)
     job.progress.working("loading the model")

@@ -14,14 +14,24 @@ from typing import Any
 import torch
 
 from skyrl_agent.config import Config
+from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.server import Gateway
 from skyrl_agent.inference.embedded.engine import EmbeddedEngine
 from skyrl_agent.inference.embedded.weight_sync import EmbeddedSync
 from skyrl_agent.inference.engine import Engine, WeightSync
 from skyrl_agent.jobs.job import Placement, servers_to_start
+from skyrl_agent.models.architectures import quantization
 from skyrl_agent.models.chat_template import ChatTemplate
 from skyrl_agent.models.export_template import template_as_trained
-from skyrl_agent.models.loading import check_context, default_device, load_model, load_stop_ids, load_tokenizer
+from skyrl_agent.models.loading import (
+    check_context,
+    check_trainable,
+    default_device,
+    load_config,
+    load_model,
+    load_stop_ids,
+    load_tokenizer,
+)
 from skyrl_agent.rollout.generator import Generator
 from skyrl_agent.runs.checkpoints import Checkpoint
 from skyrl_agent.runs.folder import RunFolder, uses_tools
@@ -41,10 +51,17 @@ class Serving:
     template: ChatTemplate
 
 
-def checked_tokenizer(config: Config) -> Any:
+def checked_tokenizer(config: Config, *, trains: bool = True) -> Any:
     """Load the tokenizer, and refuse a model that is missing or does not suit the config. No weights are read."""
     path = config.trainer.policy.model.path
     check_context(path, config.trainer.algorithm.max_seq_len)
+    if trains:
+        check_trainable(path)
+        if config.generator.inference_engine.remote_urls and quantization(load_config(path)):
+            raise UserError(
+                f"trainer.policy.model.path: {path} is quantized, and a server that was started on it cannot take the "
+                "trainer's weights. Leave out remote_urls, or give the run and the servers an unquantized copy."
+            )
     return load_tokenizer(path, config.generator.gateway.chat_template)
 
 
@@ -135,6 +152,7 @@ async def _vllm(
     async with vllm_engines(
         settings,
         model_path=config.trainer.policy.model.path,
+        model_config=None if settings.remote_urls else load_config(config.trainer.policy.model.path),
         max_seq_len=config.trainer.algorithm.max_seq_len,
         dtype=torch.bfloat16 if bf16 else torch.float32,
         hosts=await machines.engine_hosts(servers_to_start(config), settings.tensor_parallel_size),

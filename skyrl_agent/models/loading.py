@@ -1,5 +1,6 @@
 """Loads models and tokenizers, and explains why one cannot be loaded."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,16 +11,21 @@ from jinja2 import TemplateError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.utils.hub import cached_file
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.models.architectures import MULTIMODAL, quantization
 from skyrl_agent.system.installation import expanded
 
 _POLICY = "trainer.policy.model.path"
+_DEQUANTIZED = ("fp8", "mxfp4")  # transformers unpacks these with no other package
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def default_device() -> torch.device:
@@ -27,9 +33,17 @@ def default_device() -> torch.device:
 
 
 def load_model(path: str, dtype: torch.dtype | str, device: torch.device, key: str = _POLICY) -> PreTrainedModel:
-    """Load a causal language model with dropout off, so that the engine and the trainer compute one function."""
+    """Load a causal language model with dropout off, so that the engine and the trainer compute one function.
+
+    A multimodal model keeps its vision tower, which servers and exports need. FP8 and MXFP4 weights are dequantized.
+    """
+    config = load_config(path, key)
+    if dequantizes := quantization(config) in _DEQUANTIZED:
+        config.quantization_config = config.quantization_config | {"dequantize": True}
     with _explained(path, key):
-        model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(_expanded(path), dtype=dtype)
+        model: PreTrainedModel = _auto_class(config).from_pretrained(_expanded(path), config=config, dtype=dtype)
+    if dequantizes:  # or its weights would be named, on their way out, as the packed ones were
+        model._weight_conversions = None  # type: ignore[assignment]
     model.eval()
     torch.nn.Module.to(model, device)
     return model
@@ -37,14 +51,37 @@ def load_model(path: str, dtype: torch.dtype | str, device: torch.device, key: s
 
 def load_skeleton(path: str, key: str = _POLICY) -> PreTrainedModel:
     """Build the model's shapes and dtypes, with no weights."""
+    config = load_config(path, key)
     with _explained(path, key), torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(_expanded(path)))
+        model: PreTrainedModel = _auto_class(config).from_config(config)
     return model
 
 
-def load_sizes(path: str, key: str = _POLICY) -> Any:
+def load_config(path: str, key: str = _POLICY) -> Any:
     with _explained(path, key):
-        return AutoConfig.from_pretrained(_expanded(path)).get_text_config()
+        return AutoConfig.from_pretrained(_expanded(path))
+
+
+def load_sizes(path: str, key: str = _POLICY) -> Any:
+    """Load the config of the model's text decoder."""
+    return load_config(path, key).get_text_config()
+
+
+def check_trainable(path: str, key: str = _POLICY) -> None:
+    """Raise UserError if the model's config says that it is quantized in a way that cannot be undone here."""
+    if (method := quantization(load_config(path, key))) and method not in _DEQUANTIZED:
+        raise UserError(
+            f"{key}: {path} is quantized with {method}, which cannot be trained. "
+            "Give the model that it was made from, or a checkpoint in FP8 or MXFP4, which is dequantized."
+        )
+
+
+def copy_processor(config: Any, folder: Path) -> None:
+    """Copy a multimodal model's image settings beside its export. Servers load none without them."""
+    for name in _PROCESSOR_FILES if config.model_type in MULTIMODAL and config.name_or_path else ():
+        with suppress(OSError):  # each is optional
+            if source := cached_file(config.name_or_path, name):
+                shutil.copyfile(source, folder / name)
 
 
 def load_vocabulary(path: str, key: str = _POLICY) -> Any:
@@ -102,6 +139,10 @@ def check_context(path: str, max_seq_len: int, key: str = _POLICY) -> None:
         )
 
 
+def _auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if config.model_type in MULTIMODAL else AutoModelForCausalLM
+
+
 def _expanded(path: str) -> str:
     return str(expanded(path)) if path.startswith("~") else path
 
@@ -112,7 +153,7 @@ def _explained(path: str, key: str) -> Iterator[None]:
         raise UserError(f"{key}: there is no folder {path}. Give a model folder or a hub name.")
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"{key}: cannot load {path}: {cause}\n"

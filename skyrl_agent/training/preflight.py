@@ -3,7 +3,7 @@
 from typing import Any
 
 from skyrl_agent.errors import UserError
-from skyrl_agent.models.loading import check_context, load_sizes, load_vocabulary
+from skyrl_agent.models.loading import check_context, check_trainable, load_sizes, load_vocabulary
 from skyrl_agent.training.config import UpdateConfig
 from skyrl_agent.training.teacher import RemoteTeacher
 
@@ -30,6 +30,7 @@ async def critic_and_teacher_problems(config: UpdateConfig) -> list[str]:
 def _check(path: str, key: str, tokenizer: Any, vocab_size: int, max_seq_len: int) -> None:
     """Raises UserError unless the model at `path` has the policy's context length, tokenizer and embedding rows."""
     check_context(path, max_seq_len, key)
+    check_trainable(path, key)
     theirs, fix = load_vocabulary(path, key).get_vocab(), "Choose a model of the policy's family."
     if differing := [(number, text) for text, number in tokenizer.get_vocab().items() if theirs.get(text) != number]:
         number, text = min(differing)

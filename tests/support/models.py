@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 272
@@ -48,6 +48,30 @@ def tiny_tokenizer(template=TEMPLATE):
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=template)
 
 
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3}
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+_OWN_SIZES = {
+    "gemma3_text": _WINDOWS | {"query_pre_attn_scalar": 16},
+    "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
+    "qwen2_moe": _EXPERTS,
+    "qwen3_moe": _EXPERTS,
+    "qwen3_5_text": _LINEAR,
+    "qwen3_5_moe_text": _LINEAR | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_next": _LINEAR | _EXPERTS | {"shared_expert_intermediate_size": 16},
+}
+_SIGLIP = {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 4, "vision_use_head": False}
+_QWEN_TOWER = {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "patch_size": 2, "num_position_embeddings": 4}
+_TOWERS = {"gemma3": _SIGLIP, "qwen3_5": _QWEN_TOWER, "qwen3_5_moe": _QWEN_TOWER}
+
+
 def tiny_model(model_type="llama", seed=0, **changes):
     sizes = {
         "vocab_size": VOCABULARY,
@@ -63,10 +87,24 @@ def tiny_model(model_type="llama", seed=0, **changes):
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    if "moe" in model_type:
-        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | changes)).eval()
+    if tower := _TOWERS.get(model_type):
+        text, tower = (
+            sizes | _OWN_SIZES[f"{model_type}_text"] | changes,
+            tower | {"hidden_size": 16, "intermediate_size": 16},
+        )
+        own = {"mm_tokens_per_image": 4} if model_type == "gemma3" else {}
+        config = AutoConfig.for_model(model_type, text_config=text, vision_config=tower, **own)
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        config = AutoConfig.for_model(model_type, **sizes | _OWN_SIZES.get(model_type, {}) | changes)
+        model = AutoModelForCausalLM.from_config(config)
+    for name, tensor in model.state_dict().items():  # these start where a fault in them would not show
+        if name.endswith(("sinks", "e_score_correction_bias", "_proj_bias")):
+            tensor.normal_()
+        elif name.endswith("A_log"):
+            tensor.normal_(-2)
+    return model.eval()
 
 
 def flat_logprobs(model, prompt_ids, reply_ids, temperature=1.0):
@@ -76,10 +114,17 @@ def flat_logprobs(model, prompt_ids, reply_ids, temperature=1.0):
     return (logits / temperature).log_softmax(-1).gather(1, ids[0, len(prompt_ids) :, None])[:, 0]
 
 
+VARIANTS = {
+    # Listed architectures, with settings that change their attention or their head.
+    "sliding window": ("mistral", {"sliding_window": 3}),
+    "a window in one layer": ("qwen2_moe", _WINDOWS | {"use_sliding_window": True}),
+    "soft-capped": ("gemma3_text", {"final_logit_softcapping": 1.5}),
+}
+
 UNSHARED = {
     # A tree would be wrong for each of these.
-    "sliding window": ("mistral", {"sliding_window": 3}),
     "capped logits": ("gemma2", {"sliding_window": 3}),
+    "scaled logits": ("granite", {"logits_scaling": 3.0}),
     "alibi": ("bloom", {}),
     "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
 }

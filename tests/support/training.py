@@ -1,5 +1,6 @@
 """Builds trainers on tiny models, in this process or on a process group of plain child processes with no Ray."""
 
+import asyncio
 import multiprocessing
 import os
 import pickle  # not the pipes' own, which would put tensors in shared memory
@@ -9,17 +10,21 @@ from datetime import timedelta
 
 import torch
 
+from skyrl_agent.inference.config import SamplingConfig
+from skyrl_agent.inference.engine import Request
+from skyrl_agent.tokens import ROOT, TokenTree
 from skyrl_agent.training.backend import POLICY
 from skyrl_agent.training.backends.pytorch.backend import TorchBackend
-from skyrl_agent.training.backends.pytorch.worker import TorchWorker
+from skyrl_agent.training.backends.pytorch.worker import TorchWorker, load_worker
 from skyrl_agent.training.backends.ranks import LocalRank
 from skyrl_agent.training.config import UpdateConfig
 from skyrl_agent.training.trainer import Trainer
+from tests.support.episodes import episode, group
 
 
-def configured(algorithm=None, optimizer=None, lora=None, fsdp=None, **keys):
+def configured(algorithm=None, optimizer=None, lora=None, fsdp=None, path="unused", **keys):
     algorithm = {"use_kl_loss": False, "max_seq_len": 64} | (algorithm or {})
-    model = {"path": "unused", "lora": lora or {}}
+    model = {"path": path, "lora": lora or {}}
     policy = {"model": model, "optimizer_config": optimizer or {}, "fsdp_config": fsdp or {}}
     return UpdateConfig(policy=policy, algorithm=algorithm, **keys)
 
@@ -125,3 +130,19 @@ def _take_gradient(worker, name):
     parts = [torch.zeros(p.shape) if p.grad is None else worker.mesh.gather(p.grad) for p in model.trainable.values()]
     model.optimizer.zero_grad()
     return torch.cat([part.flatten().cpu() for part in parts])
+
+
+async def trainer_for(folder, temperature=1.0, **keys):
+    """Loads a trainer from a model's files, as a run does. Its steps are large enough to tell versions apart."""
+    config = configured(optimizer={"lr": 0.01}, path=str(folder), **keys)
+    return Trainer(await TorchBackend.connect(LocalRank(load_worker(config))), config, temperature=temperature)
+
+
+async def step_on_samples(trainer, engine, prompt, **sampling):
+    """Samples a group from `engine`, trains on it, and returns the step's metrics."""
+    sampling = SamplingConfig(**sampling)
+    replies = await asyncio.gather(*(engine.generate(Request(prompt, sampling, 12, seed)) for seed in range(4)))
+    trees = [TokenTree() for _ in replies]
+    for tree, reply in zip(trees, replies, strict=True):
+        tree.add_sampled(tree.insert(ROOT, prompt), reply.token_ids, reply.logprobs, reply.versions)
+    return await trainer.update([group(*(episode(number % 2, tree) for number, tree in enumerate(trees)))])

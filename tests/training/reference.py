@@ -1,5 +1,6 @@
 """The loss written out again over flat sequences, one for each reply, with no code from the trainer."""
 
+import re
 import statistics
 
 import torch
@@ -149,7 +150,8 @@ def reduced(sequences, algorithm):
 
 
 def take_gradient(model):
-    parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+    text = [p for name, p in model.named_parameters() if not re.search(r"visual|vision_tower|multi_modal", name)]
+    parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in text]
     model.zero_grad()
     return torch.cat([part.flatten().cpu() for part in parts])
 

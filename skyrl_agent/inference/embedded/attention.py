@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import embedding_bag, scaled_dot_product_attention
+from torch.nn.functional import embedding_bag
 from transformers import AttentionInterface, PreTrainedModel
+
+from skyrl_agent.models.architectures import sliding_window
+from skyrl_agent.models.layers import attend
 
 type Indices = NDArray[np.int64]
 
@@ -101,7 +104,7 @@ class SparseAttention:
         shape, zeros = (len(counts), key_heads * capacity), pool.new_zeros(len(self._columns))
         self._pairs = torch.sparse_csr_tensor(self._offsets, self._columns, zeros, shape, check_invariants=False)
 
-    def attend(self, layer: Tensor, query: Tensor, scaling: float) -> Tensor:
+    def attend(self, layer: Tensor, query: Tensor, scaling: float, sinks: Tensor | None) -> Tensor:
         """Compute the outputs of `rows` from all the pass's queries, which are [row, head, dimension]."""
         _, key_heads, _capacity, width = layer.shape
         keys, values = layer.flatten(1, 2)
@@ -121,7 +124,11 @@ class SparseAttention:
         ).view_as(queries)
         for prefix, (_, prefix_values) in prefixes:
             output[:, prefix.queries].baddbmm_(weights[:, prefix.queries, prefix.positions], prefix_values)
-        return output.view(key_heads, len(self.rows), -1, width).transpose(0, 1).flatten(1, 2)
+        output = output.view(key_heads, len(self.rows), -1, width)
+        if sinks is not None:  # a sink takes its share of the softmax from the keys
+            sums = self._scores.logsumexp(dim=-1).view(output.shape[:3])
+            output *= (sums - sinks.view(key_heads, 1, -1)).sigmoid_()[..., None]
+        return output.transpose(0, 1).flatten(1, 2)
 
 
 def read(layer: Tensor, slots: Tensor | slice) -> Tensor:
@@ -152,47 +159,65 @@ class _AttentionCall:
     mask: Tensor
 
 
-@dataclass(frozen=True)
 class AttentionPlan:
-    """One forward pass, as the attention function sees it."""
+    """One forward pass, as the attention function sees it. `pool` is [layer, key or value, head, slot, dimension]."""
 
-    pool: Tensor
-    """[layer, key or value, head, slot, dimension]"""
-    written: Tensor
-    calls: list[_AttentionCall]
-    sparse: SparseAttention | None
+    def __init__(self, pool: Tensor, spans: Sequence[QuerySpan], heads_per_key: int) -> None:
+        self._pool, self._spans, self._heads_per_key = pool, spans, heads_per_key
+        written = np.concatenate([span.slots[-span.queries :] for span in spans])
+        self._written = torch.from_numpy(written).to(pool.device)
+        self._longest = max(len(span.slots) for span in spans)
+        self._by_window: dict[int | None, tuple[SparseAttention | None, list[_AttentionCall]]] = {}
 
-    def attend(self, layer_index: int, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
-        """Store one layer's keys and values, and attend. Each tensor is [row, head, dimension]."""
-        layer = self.pool[layer_index]
+    def attend(
+        self,
+        layer_index: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scaling: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Store one layer's keys and values, and attend. Each tensor is [row, head, dimension], and `sinks` [head]."""
+        window = window if window and window < self._longest else None
+        if window not in self._by_window:
+            self._by_window[window] = self._plan(window)
+        layer, (sparse, calls) = self._pool[layer_index], self._by_window[window]
         # Written before any read, so a span may attend to tokens that another span computes in this same pass.
-        layer[:, :, self.written] = torch.stack([key, value]).transpose(1, 2)
+        layer[:, :, self._written] = torch.stack([key, value]).transpose(1, 2)
         _rows, heads, width = query.shape
         output = query.new_empty(query.shape)
-        if self.sparse:
-            output[self.sparse.rows] = self.sparse.attend(layer, query, scaling)
-        for call in self.calls:
+        if sparse:
+            output[sparse.rows] = sparse.attend(layer, query, scaling, sinks)
+        for call in calls:
             keys, values = read(layer, call.slots)[:, None]
             # Heads that share a key become more queries of one head, which avoids copying the keys for each.
             queries = query.transpose(0, 1).index_select(1, call.rows).reshape(1, keys.shape[1], -1, width)
-            attended = scaled_dot_product_attention(queries, keys, values, attn_mask=call.mask, scale=scaling)
+            own = None if sinks is None else sinks.repeat_interleave(len(call.rows)).view(keys.shape[1], -1)
+            attended = attend(queries, keys, values, call.mask, scaling, own)
             output[call.rows] = attended.reshape(heads, -1, width).transpose(0, 1)
         return output
 
+    def _plan(self, window: int | None) -> tuple[SparseAttention | None, list[_AttentionCall]]:
+        pool, spans, sparse = self._pool, self._spans, None
+        if window:
+            spans = [replace(span, slots=span.slots[-(span.queries + window - 1) :]) for span in spans]
+        if pool.is_cpu and pool.dtype == torch.float32 and (singles := [span for span in spans if span.queries == 1]):
+            sparse = SparseAttention(pool, singles, self._heads_per_key)
+            spans = [span for span in spans if span.queries > 1]
+        return sparse, [_plan_call(group, pool, self._heads_per_key, window) for group in _grouped(spans)]
 
-def use_pooled_attention(model: PreTrainedModel) -> None:
-    """Make `model` take one row of unrelated tokens, and an `attention_plan` that says what each attends to."""
+
+def use_pooled_attention(decoder: PreTrainedModel) -> None:
+    """Make `decoder` take one row of unrelated tokens, and an `attention_plan` that says what each attends to."""
     AttentionInterface.register(_NAME, _attend)
-    model.set_attn_implementation(_NAME)
+    decoder.set_attn_implementation(_NAME)
 
 
-def plan_attention(pool: Tensor, spans: Sequence[QuerySpan], heads_per_key: int) -> AttentionPlan:
-    written = torch.from_numpy(np.concatenate([span.slots[-span.queries :] for span in spans])).to(pool.device)
-    sparse = None
-    if pool.is_cpu and pool.dtype == torch.float32 and (singles := [span for span in spans if span.queries == 1]):
-        sparse = SparseAttention(pool, singles, heads_per_key)
-        spans = [span for span in spans if span.queries > 1]
-    return AttentionPlan(pool, written, [_plan_call(group, pool, heads_per_key) for group in _grouped(spans)], sparse)
+def pooled_layers(sizes: Any, before: int) -> int:
+    """Count the layers before this one that keep keys and values in the pool."""
+    return before - list(getattr(sizes, "layer_types", None) or ())[:before].count("linear_attention")
 
 
 def _grouped(spans: Sequence[QuerySpan]) -> Iterator[list[tuple[QuerySpan, int]]]:
@@ -217,7 +242,9 @@ def _grouped(spans: Sequence[QuerySpan]) -> Iterator[list[tuple[QuerySpan, int]]
         yield group
 
 
-def _plan_call(group: list[tuple[QuerySpan, int]], pool: Tensor, heads_per_key: int) -> _AttentionCall:
+def _plan_call(
+    group: list[tuple[QuerySpan, int]], pool: Tensor, heads_per_key: int, window: int | None
+) -> _AttentionCall:
     """Build the slots and the mask of one group's attention call.
 
     Each span brings the slots that are new to the group. A query sees each span's up to some position.
@@ -238,6 +265,9 @@ def _plan_call(group: list[tuple[QuerySpan, int]], pool: Tensor, heads_per_key: 
         return torch.from_numpy(np.concatenate(parts)).to(pool.device)
 
     hidden = joined(positions) >= joined(limits).index_select(1, joined(owners))
+    if window:
+        ends = joined([np.arange(len(span.slots) - span.queries, len(span.slots)) for span, _ in group])
+        hidden |= joined(positions) <= ends[:, None] - window
     mask = pool.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf).repeat(heads_per_key, 1)
     return _AttentionCall(joined(rows), joined(slots), mask)
 
@@ -251,7 +281,9 @@ def _attend(
     *,
     scaling: float,
     attention_plan: AttentionPlan,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return attention_plan.attend(module.layer_idx, query, key, value, scaling)[None], None
+    layer, window = pooled_layers(module.config, module.layer_idx), sliding_window(module.config, module.layer_idx)
+    return attention_plan.attend(layer, query, key, value, scaling, window, s_aux)[None], None

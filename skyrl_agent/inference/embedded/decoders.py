@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from inspect import signature
-from typing import Any, Protocol
+from typing import Any, Protocol, override
 
 import numpy as np
 import torch
@@ -14,9 +14,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from skyrl_agent.inference.config import EngineConfig
-from skyrl_agent.inference.embedded.attention import QuerySpan, plan_attention
+from skyrl_agent.inference.embedded.attention import AttentionPlan, QuerySpan, pooled_layers
 from skyrl_agent.inference.embedded.forward import create_forward_pass
-from skyrl_agent.models.architectures import head_width, shares_prefixes
+from skyrl_agent.inference.embedded.linear_attention import RecurrentStates
+from skyrl_agent.models.architectures import HYBRID_DECODERS, has_batch_rope, head_width, is_listed
 from skyrl_agent.tokens import ROOT, common_prefix_length
 
 _SEPARATE_CONTEXTS = 4  # at once, in a SeparateDecoder: more would cost memory and gain no speed
@@ -47,25 +48,26 @@ class Decoder(Protocol):
 
 
 def create_decoder(model: PreTrainedModel, config: EngineConfig, max_seq_len: int) -> Decoder:
-    if shares_prefixes(model.config, max_seq_len):
-        return SharedDecoder(model, config, max_seq_len)
-    return SeparateDecoder(model)
+    if not is_listed(model.config) or has_batch_rope(model.config):
+        return SeparateDecoder(model)
+    kind = HybridDecoder if model.config.get_text_config().model_type in HYBRID_DECODERS else SharedDecoder
+    return kind(model, config, max_seq_len, _cache_bytes(config, model.device))
 
 
 class SharedDecoder:
     """Batches all contexts into one pass, and computes a token once however many contexts lead to it."""
 
-    def __init__(self, model: PreTrainedModel, config: EngineConfig, max_seq_len: int) -> None:
+    def __init__(self, model: PreTrainedModel, config: EngineConfig, max_seq_len: int, cache_bytes: int) -> None:
         self.computed_tokens = 0
         self._forward = create_forward_pass(model)
         self._token_budget = config.max_num_batched_tokens
-        sizes = model.config
+        sizes = model.config.get_text_config()
         self._heads_per_key = sizes.num_attention_heads // sizes.num_key_value_heads
-        width = head_width(sizes)
-        slot_bytes = sizes.num_hidden_layers * 2 * sizes.num_key_value_heads * width * model.dtype.itemsize
-        affordable = _cache_bytes(config, model.device) // slot_bytes
+        width, layers = head_width(sizes), pooled_layers(sizes, sizes.num_hidden_layers)
+        slot_bytes = max(1, layers) * 2 * sizes.num_key_value_heads * width * model.dtype.itemsize
+        affordable = cache_bytes // slot_bytes
         self._capacity = max(max_seq_len, min(affordable, max_seq_len * config.max_num_seqs))
-        shape = (sizes.num_hidden_layers, 2, sizes.num_key_value_heads, self._capacity, width)
+        shape = (layers, 2, sizes.num_key_value_heads, self._capacity, width)
         self._pool = torch.empty(shape, dtype=model.dtype, device=model.device)
         self._cache = PrefixCache(self._capacity)
         self._slots: dict[DecodeSequence, array[int]] = {}
@@ -115,7 +117,7 @@ class SharedDecoder:
         wanted = {row: index for index, row in enumerate(dict.fromkeys(last_rows.values()))}
         inputs = torch.tensor([token_ids, positions], device=self._pool.device)
         logits = self._forward(
-            inputs[0], inputs[1], plan_attention(self._pool, spans, self._heads_per_key), list(wanted)
+            inputs[0], inputs[1], AttentionPlan(self._pool, spans, self._heads_per_key), list(wanted)
         )
         return logits, {context: wanted[row] for context, row in last_rows.items()}
 
@@ -141,6 +143,72 @@ class SharedDecoder:
         self._slots = {context: array("q") for context in self._slots}
 
 
+class HybridDecoder(SharedDecoder):
+    """Batches all contexts into one pass, for a model with layers of linear attention.
+
+    Their state exists only at a context's end, so a prefix is reused only where an earlier request ended, as when an
+    episode goes on to its next turn. The states take half of the cache's memory.
+    """
+
+    def __init__(self, model: PreTrainedModel, config: EngineConfig, max_seq_len: int, cache_bytes: int) -> None:
+        super().__init__(model, config, max_seq_len, cache_bytes // 2)
+        self._states = RecurrentStates(model, cache_bytes // 2, config.max_num_seqs)
+        self._rows: dict[DecodeSequence, int] = {}
+        self._ended: dict[tuple[int, ...], int] = {}  # the tokens that a state has read -> its row; the oldest first
+
+    @override
+    def admit(self, context: DecodeSequence) -> bool:
+        return len(self._slots) < self._states.capacity and super().admit(context)
+
+    @override
+    def step(self, contexts: Sequence[DecodeSequence]) -> tuple[Tensor, dict[DecodeSequence, int]]:
+        self._states.begin_pass()
+        return super().step(contexts)
+
+    @override
+    def _advance(self, context: DecodeSequence, budget: int) -> int:
+        """Take up to `budget` tokens. Those that the pool has are computed too, since the state must read them."""
+        if budget <= 0:
+            return 0
+        slots = self._slots[context]
+        if context not in self._rows:
+            self._rows[context] = self._resume(context)
+        new_ids = context.token_ids[len(slots) : len(slots) + budget]
+        slots.extend(cached := self._cache.follow(slots[-1] if slots else ROOT, new_ids))
+        for token in new_ids[len(cached) :]:
+            slots.append(self._cache.extend(slots[-1] if slots else ROOT, token))
+        self._states.add_to_pass(self._rows[context], len(new_ids))
+        return len(new_ids)
+
+    def _resume(self, context: DecodeSequence) -> int:
+        """Take over the state of the longest ended context that this one continues, or else a blank state."""
+        known = tuple(context.token_ids[: min(self._cache.known(context.token_ids), len(context.token_ids) - 1)])
+        continued = (
+            ids for ids in self._ended if known[len(ids) - 1 : len(ids)] == ids[-1:] and known[: len(ids)] == ids
+        )
+        if longest := max(continued, key=len, default=None):
+            self._slots[context].extend(self._cache.follow(ROOT, longest))
+            return self._ended.pop(longest)
+        if not self._states.has_free_row:
+            self._states.free(self._ended.pop(next(iter(self._ended))))
+        return self._states.blank()
+
+    @override
+    def release(self, context: DecodeSequence) -> None:
+        if (row := self._rows.pop(context, None)) is not None:
+            read = tuple(context.token_ids[: len(self._slots[context])])
+            if self._ended.setdefault(read, row) != row:
+                self._states.free(row)
+        super().release(context)
+
+    @override
+    def forget(self) -> None:
+        for row in (*self._rows.values(), *self._ended.values()):
+            self._states.free(row)
+        self._rows, self._ended = {}, {}
+        super().forget()
+
+
 class PrefixCache:
     """Maps tokens to slots of the key-value pool, as a trie over every context that has been computed.
 
@@ -153,6 +221,14 @@ class PrefixCache:
         self._keys: dict[int, tuple[int, int]] = {}
         self._users: Counter[int] = Counter()  # children, plus sequences that end here
         self._unused: OrderedDict[int, None] = OrderedDict()
+
+    def known(self, token_ids: Sequence[int]) -> int:
+        """Count the leading tokens that are cached."""
+        slot: int = ROOT
+        for count, token in enumerate(token_ids):
+            if (slot := self._slots.get((slot, token), ROOT)) == ROOT:
+                return count
+        return len(token_ids)
 
     def follow(self, tip: int, token_ids: Iterable[int]) -> list[int]:
         """Move a sequence that ends at `tip` on, for as long as its tokens are cached. Returns their slots."""
@@ -200,7 +276,7 @@ class _OwnCache:
 
 @dataclass
 class SeparateDecoder:
-    """Runs each context alone, with the model's own cache, for the families that cannot share prefixes."""
+    """Runs each context alone, with the model's own cache, for the architectures that are not listed."""
 
     model: PreTrainedModel
     computed_tokens: int = 0

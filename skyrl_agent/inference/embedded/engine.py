@@ -16,6 +16,7 @@ from skyrl_agent.inference.config import EngineConfig, SamplingConfig
 from skyrl_agent.inference.embedded.decoders import DecodeSequence, create_decoder
 from skyrl_agent.inference.embedded.forward import copy_weight
 from skyrl_agent.inference.engine import Completion, Decode, FinishReason, Request, ends_in_stop
+from skyrl_agent.models.layers import stored_buffers
 from skyrl_agent.models.weights import Weights
 
 _BLOCK = 256
@@ -94,6 +95,7 @@ class EmbeddedEngine:
 
     def _copy(self, weights: Weights) -> None:
         missing = dict(self._model.named_parameters())
+        missing |= {name: self._model.get_buffer(name) for name in stored_buffers(self._model)}
         with torch.no_grad():
             for name, tensor in weights:
                 copy_weight(missing.pop(name), tensor)

@@ -11,7 +11,8 @@ from torch.nn.functional import rms_norm
 from transformers import PreTrainedModel
 
 from skyrl_agent.inference.embedded.attention import AttentionPlan, use_pooled_attention
-from skyrl_agent.models.architectures import has_fused_pass
+from skyrl_agent.models.architectures import LogitTransform, has_fused_pass, logit_transform, sliding_window
+from skyrl_agent.models.layers import text_decoder, transformed
 
 _WIDTHS = (96, 64, 32, 16)
 
@@ -25,18 +26,18 @@ def create_forward_pass(model: PreTrainedModel) -> ForwardPass:
     """Choose the forward pass for `model`, which is of no other use afterwards."""
     if model.device.type == "cpu" and model.dtype == torch.float32 and has_fused_pass(model.config):
         return _FusedPass(model)
-    use_pooled_attention(model)
+    use_pooled_attention(text_decoder(model))
     return partial(_own_pass, model)
 
 
 def _own_pass(
     model: PreTrainedModel, token_ids: Tensor, positions: Tensor, step: AttentionPlan, wanted: list[int]
 ) -> Tensor:
-    output = model.base_model(
+    output = text_decoder(model)(
         input_ids=token_ids[None], position_ids=positions[None], use_cache=False, attention_plan=step
     )
-    logits: Tensor = model.get_output_embeddings()(output.last_hidden_state[0, wanted])
-    return logits
+    outputs = model.get_output_embeddings()(output.last_hidden_state[0, wanted])
+    return transformed(outputs, logit_transform(model.config) or LogitTransform())
 
 
 class _FusedPass:
@@ -64,6 +65,7 @@ class _FusedLayer:
     def __init__(self, layer: Any, sizes: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self._index, self._scaling, self._width = attention.layer_idx, attention.scaling, attention.head_dim
+        self._window = sliding_window(sizes, self._index)
         self._heads, self._key_heads = sizes.num_attention_heads, sizes.num_key_value_heads
         self._attention_norm, self._mlp_norm = layer.input_layernorm, layer.post_attention_layernorm
         self._head_norms = [getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
@@ -81,7 +83,7 @@ class _FusedLayer:
             heads.copy_(_normed(heads, norm))
         swapped = turning.roll(self._width // 2, dims=-1)
         turning.mul_(cos).addcmul_(swapped, sin)
-        return step.attend(self._index, query, key, value, self._scaling).flatten(1)
+        return step.attend(self._index, query, key, value, self._scaling, self._window).flatten(1)
 
     def update(self, hidden: Tensor, attended: Tensor) -> None:
         _add(hidden, self._output(attended))

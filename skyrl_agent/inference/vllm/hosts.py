@@ -164,8 +164,13 @@ def server_arguments(
     transfer: Transfer | None,
     sleeps: bool,
     on_gpu: bool,
+    is_multimodal: bool = False,
+    weights_path: Path | None = None,
 ) -> tuple[str, ...]:
-    """Turn the config into a server's command line. `transfer` is None if the weights never change."""
+    """Turn the config into a server's command line. `transfer` is None if the weights never change.
+
+    With `weights_path`, only the tokenizer comes from `model_path`.
+    """
     settings: dict[str, Any] = {
         "model": str(expanded(model_path)) if model_path.startswith("~") else model_path,
         "served_model_name": config.served_model_name,
@@ -178,6 +183,10 @@ def server_arguments(
         "enforce_eager": config.enforce_eager or not on_gpu,
         "disable_uvicorn_access_log": True,
     }
+    if weights_path:
+        settings |= {"model": str(weights_path), "tokenizer": settings["model"]}
+    if is_multimodal:
+        settings["language_model_only"] = True  # episodes are text, and a vision tower would take memory
     if on_gpu:
         settings |= {"gpu_memory_utilization": config.gpu_memory_utilization, "enable_sleep_mode": sleeps}
     else:  # the CPU build crashes when it splits the prompt of a request that has a seed

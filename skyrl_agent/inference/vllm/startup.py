@@ -1,11 +1,15 @@
 """vLLM servers for the length of a run, with the sync that feeds them."""
 
+import asyncio
+import copy
 import os
 import secrets
+import shutil
 from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,6 +22,9 @@ from skyrl_agent.inference.vllm.preflight import check_settings, remote_problems
 from skyrl_agent.inference.vllm.serve import KEY_VARIABLE
 from skyrl_agent.inference.vllm.server import Launch, VllmServer, create_session
 from skyrl_agent.inference.vllm.weight_sync import ServerSync, choose_transfer, create_transport
+from skyrl_agent.models.architectures import MULTIMODAL, quantization
+from skyrl_agent.models.loading import copy_processor
+from skyrl_agent.models.weights import WeightStream
 
 
 @asynccontextmanager
@@ -33,6 +40,7 @@ async def vllm_engines(
     colocated: bool,
     on_gpu: bool,
     decode: Decode | None = None,
+    model_config: Any = None,
 ) -> AsyncIterator[tuple[Engine, WeightSync | None]]:
     """A server on each of `hosts`, or else those at `config.remote_urls`. `folder` takes logs and weight files.
 
@@ -43,6 +51,7 @@ async def vllm_engines(
     transfer = choose_transfer(config, colocated=colocated, on_gpu=on_gpu) if trains else None
     take_turns = trains and colocated and on_gpu and not config.remote_urls
     sources: Sequence[Launch | str] = config.remote_urls
+    dequantized = folder.absolute() / "dequantized" if trains and model_config and quantization(model_config) else None
     if sources:
         key = os.environ.get(KEY_VARIABLE)
         if found := await remote_problems(config, trains=trains):
@@ -57,13 +66,17 @@ async def vllm_engines(
             transfer=transfer,
             sleeps=take_turns,
             on_gpu=on_gpu,
+            is_multimodal=bool(model_config) and model_config.model_type in MULTIMODAL,
+            weights_path=dequantized,
         )
         environment = server_environment(config, transfer=transfer, on_gpu=on_gpu) | {KEY_VARIABLE: key}
         logs = [folder.absolute() / f"engine-{index}.log" for index in range(len(hosts))]
         commands = [ServerCommand(config.python, arguments, log, environment) for log in logs]
         sources = list(map(Launch, hosts, commands))
 
-    async with create_session() as session:
+    async with create_session() as session, AsyncExitStack() as stack:
+        if trainer and dequantized:
+            await stack.enter_async_context(_dequantized_copy(trainer, model_config, dtype, dequantized))
         pool = ServerPool(
             [VllmServer(index, source, key, session, trains=trains) for index, source in enumerate(sources)]
         )
@@ -84,6 +97,22 @@ async def vllm_engines(
             else:
                 pool.open(None)
             yield engine, sync
+
+
+@asynccontextmanager
+async def _dequantized_copy(
+    trainer: WeightSource, config: Any, dtype: torch.dtype, folder: Path
+) -> AsyncIterator[None]:
+    """Keep a model in `folder` to start servers on. One that started on quantized weights could take no others."""
+    try:
+        await trainer.weights(partial(WeightStream.write, folder=folder), file_dtype=dtype)
+        plain = copy.deepcopy(config)
+        del plain.quantization_config
+        plain.save_pretrained(folder)
+        copy_processor(plain, folder)
+        yield
+    finally:
+        await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
 
 def _may_round(config: EngineConfig) -> bool:

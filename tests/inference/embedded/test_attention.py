@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from skyrl_agent.inference.embedded.attention import QuerySpan, plan_attention
+from skyrl_agent.inference.embedded.attention import AttentionPlan, QuerySpan
 
 CAPACITY, KEY_HEADS, HEADS, WIDTH = 4000, 2, 6, 8
 
@@ -23,8 +23,8 @@ def forest(draw, *, scattered):
 
 @pytest.mark.parametrize("scattered", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["sparse where it can be", "as on a GPU"])
-@pytest.mark.parametrize("seed", range(4))
-def test_each_query_attends_to_its_own_past_and_reads_no_other_slot(seed, dtype, scattered):
+@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, None), (3, 5), (4, 300)])
+def test_each_query_attends_to_its_own_past_and_reads_no_other_slot(seed, window, dtype, scattered):
     draw, spans, pasts = random.Random(seed), [], []
     sequences = forest(draw, scattered=scattered)
     for slots in sequences:
@@ -38,10 +38,13 @@ def test_each_query_attends_to_its_own_past_and_reads_no_other_slot(seed, dtype,
     pool = torch.full((1, *states.shape), torch.nan, dtype=dtype)
     pool[0][:, :, cached] = states[:, :, cached]
 
-    step = plan_attention(pool, spans, HEADS // KEY_HEADS)
-    output = step.attend(0, query, *states[:, :, written].transpose(1, 2), scaling=0.5)
+    step = AttentionPlan(pool, spans, HEADS // KEY_HEADS)
+    sinks = torch.randn(HEADS, dtype=dtype) + 3 if seed > 1 else None
+    output = step.attend(0, query, *states[:, :, written].transpose(1, 2), 0.5, window, sinks)
 
     keys, values = states.repeat_interleave(HEADS // KEY_HEADS, dim=1)
     for row, past in enumerate(pasts):
-        weights = (0.5 * query[row, :, None] @ keys[:, past].mT).softmax(-1)
-        torch.testing.assert_close(output[row], (weights @ values[:, past])[:, 0])
+        seen = past[-(window or CAPACITY) :]
+        scores = (0.5 * query[row, :, None] @ keys[:, seen].mT).exp()
+        weights = scores / (scores.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None]))
+        torch.testing.assert_close(output[row], (weights @ values[:, seen])[:, 0])

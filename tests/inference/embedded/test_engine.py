@@ -11,8 +11,8 @@ from skyrl_agent.inference.config import EngineConfig, SamplingConfig
 from skyrl_agent.inference.embedded import engine as embedded
 from skyrl_agent.inference.embedded.engine import EmbeddedEngine
 from skyrl_agent.inference.engine import Request
-from skyrl_agent.models.architectures import FUSED_DECODERS, PLAIN_DECODERS
-from tests.support.models import UNSHARED, flat_logprobs, tiny_model, tiny_tokenizer
+from skyrl_agent.models.architectures import FUSED_DECODERS, HYBRID_DECODERS, MULTIMODAL, PLAIN_DECODERS
+from tests.support.models import UNSHARED, VARIANTS, flat_logprobs, tiny_model, tiny_tokenizer
 
 
 @pytest.fixture
@@ -50,10 +50,23 @@ async def assert_conversations_match(engine, model, count=12, tolerance=1e-4):
     await asyncio.gather(*map(converse, range(count)))
 
 
-@pytest.mark.parametrize("model_type", sorted(PLAIN_DECODERS))
-async def test_logprobs_are_those_of_a_plain_forward_pass(start, model_type):
-    model = tiny_model(model_type)
-    await assert_conversations_match(start(model), model)
+@pytest.mark.parametrize("kind", [*sorted(PLAIN_DECODERS | HYBRID_DECODERS | MULTIMODAL), *VARIANTS])
+async def test_requests_share_passes_and_have_the_logprobs_of_a_plain_forward_pass(start, kind):
+    model_type, changes = VARIANTS.get(kind, (kind, {}))
+    model, passes = tiny_model(model_type, **changes), []
+    engine = start(model)
+    await assert_conversations_match(engine, model, count=6)
+    rope = engine._model.get_decoder().rotary_emb
+    rope.register_forward_hook(lambda _, inputs, __: passes.append(inputs[2:]))
+    await asyncio.gather(*(engine.generate(request([9] * length, 4)) for length in range(1, 9)))
+    assert passes.count(passes[0]) == 4  # some compute their angles once for each kind of layer
+
+
+async def test_linear_attention_goes_on_from_where_the_last_turn_ended(start):
+    engine = start(tiny_model("qwen3_next"))
+    first = await engine.generate(request([1, 2, 3] * 10, 5))
+    await engine.generate(request([1, 2, 3] * 10 + first.token_ids + [7, 8], 3))
+    assert engine.computed_tokens == 30 + 5 + 2 + 3 - 1
 
 
 @pytest.mark.parametrize("kind", UNSHARED)
@@ -66,9 +79,10 @@ async def test_other_architectures_run_on_their_own_caches(start, kind):
 @pytest.mark.parametrize(
     "config", [{"kv_cache_gb": 1e-9}, {"max_num_batched_tokens": 3}, {"max_num_seqs": 2}], ids=lambda c: next(iter(c))
 )
-async def test_a_small_cache_or_batch_changes_no_logprob(start, config):
-    model = tiny_model()
-    await assert_conversations_match(start(model, max_seq_len=64, **config), model, count=30)
+@pytest.mark.parametrize(("model_type", "count"), [("llama", 30), ("qwen3_5_text", 10)])
+async def test_a_small_cache_or_batch_changes_no_logprob(start, config, model_type, count):
+    model = tiny_model(model_type)
+    await assert_conversations_match(start(model, max_seq_len=64, **config), model, count=count)
 
 
 async def test_long_unrelated_prompts_attend_apart(start):
@@ -175,9 +189,9 @@ async def test_greedy_replies_match_transformers_and_stop_where_asked(start):
     assert (by_text.token_ids, by_text.finish_reason) == (expected[: expected.index(letter) + 1], "stop")
 
 
-@pytest.mark.parametrize("kind", ["shared", "in several passes", next(iter(UNSHARED))])
+@pytest.mark.parametrize("kind", ["shared", "in several passes", "linear attention", next(iter(UNSHARED))])
 async def test_new_weights_reuse_nothing_and_each_token_has_its_version(start, kind):
-    model_type, changes = UNSHARED.get(kind, ("llama", {}))
+    model_type, changes = UNSHARED.get(kind, ("qwen3_next" if kind == "linear attention" else "llama", {}))
     models = [tiny_model(model_type, seed, **changes) for seed in range(3)]
     engine = start(models[0], max_num_batched_tokens=5 if kind == "in several passes" else 2048)
     prompts = [[1, 2, 3], [1, 2, 4]]

@@ -1,28 +1,31 @@
 """Computes attention over a prefix tree: by FlexAttention's blocks on CUDA, and in spans on a CPU.
 
 FlexAttention has no backward pass on a CPU. But in depth-first order a stretch of rows sees only itself and the
-ancestors of its first row, so a tree there is a few ordinary attention calls.
+ancestors of its first row, so a tree there is a few ordinary attention calls. Both forms take sliding windows
+and attention sinks.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, flex_attention
+from torch.nn.functional import pad
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from skyrl_agent.models.architectures import head_width
+from skyrl_agent.models.architectures import head_width, sliding_window
+from skyrl_agent.models.layers import attend
 from skyrl_agent.training.packing import Pack
 
 BLOCK = 128
 _NARROWEST_HEAD = 16  # that FlexAttention compiles for
 _CALL_COST = 2**15  # of one more span, in query-key pairs
+_WINDOWED_ROWS = 256  # in a span under a sliding window: with more, most of its pairs would be hidden
 _NAME = "skyrl_agent_tree"
 
 
@@ -71,32 +74,56 @@ class PrefixStates:
         self._computed, self._detached = {}, {}
 
 
-def use_tree_attention(model: Any) -> None:
-    """Makes `model` take what `mask_arguments` gives, whatever attention its config asked for."""
+class TreeMasks:
+    """Tells a decoder's layers the shape of a pack's trees. It builds one mask for each sliding window."""
+
+    def __init__(self, pack: Pack, device: torch.device, *, in_blocks: bool) -> None:
+        self._pack, self._device, self._in_blocks = pack, device, in_blocks
+        self._longest = int(pack.positions.max()) + 1
+        self._is_flat = pack.is_flat and not pack.prefix
+        self._masks: dict[int | None, BlockMask | list[TreeSpan]] = {}
+
+    def of(self, window: int | None, *, has_sinks: bool) -> BlockMask | list[TreeSpan] | None:
+        """Returns a layer's mask, or None where plain causal attention is right."""
+        window = window if window and window < self._longest else None
+        if self._is_flat and not window and not has_sinks:
+            return None
+        if window not in self._masks:
+            self._masks[window] = (block_mask if self._in_blocks else plan_spans)(self._pack, self._device, window)
+        return self._masks[window]
+
+
+def use_tree_attention(decoder: Any) -> None:
+    """Makes `decoder` take `tree_masks`, whatever attention its config asked for."""
     AttentionInterface.register(_NAME, _attend)
-    model.set_attn_implementation(_NAME)
+    decoder.set_attn_implementation(_NAME)
 
 
-def mask_arguments(pack: Pack, device: torch.device, sizes: Any) -> dict[str, Any]:
-    """Returns the keyword arguments that tell a model the shape of the pack's trees."""
-    if pack.is_flat and not pack.prefix:
-        return {"attention_mask": None}
-    if device.type == "cuda" and head_width(sizes) >= _NARROWEST_HEAD:
-        return {"attention_mask": block_mask(pack, device)}
-    return {"tree_spans": plan_spans(pack, device)}  # transformers passes on only the kinds of mask that it knows
+def tree_masks(pack: Pack, device: torch.device, sizes: Any) -> TreeMasks:
+    return TreeMasks(pack, device, in_blocks=device.type == "cuda" and head_width(sizes) >= _NARROWEST_HEAD)
 
 
-def block_mask(pack: Pack, device: torch.device) -> BlockMask:
+def block_mask(pack: Pack, device: torch.device, window: int | None = None) -> BlockMask:
     """Builds the mask from each block's extremes, so nothing of the size of a dense mask ever exists."""
     ends = pad(pack.subtree_ends, (0, -len(pack) % BLOCK)).to(device)
     by_block = ends.view(-1, BLOCK)
     blocks = torch.arange(len(by_block), device=device)
     query, key = blocks[:, None], blocks[None, :]
     is_full = (key < query) & (by_block.amin(dim=1)[None, :] >= (query + 1) * BLOCK)
-    is_partial = (key <= query) & (by_block.amax(dim=1)[None, :] > query * BLOCK) & ~is_full
+    is_used = (key <= query) & (by_block.amax(dim=1)[None, :] > query * BLOCK)
 
-    def attends(_batch: Tensor, _head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
+    def is_ancestor(_batch: Tensor, _head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
         return (key_index <= query_index) & (query_index < ends[key_index])
+
+    attends: Callable[..., Tensor] = is_ancestor
+    if window:
+        depths = torch.cat([pack.positions, pack.positions[-1].repeat(len(ends) - len(pack))]).to(device)
+        starts = depths - window  # a tensor, since the compiled kernel would make a number dynamic
+        lowest, highest = depths.view(-1, BLOCK).aminmax(dim=1)
+        is_full &= highest[:, None] - lowest[None, :] < window
+        is_used &= lowest[:, None] - highest[None, :] < window
+        attends = and_masks(is_ancestor, lambda _batch, _head, query, key: depths[key] > starts[query])
+    is_partial = is_used & ~is_full
 
     def listed(is_used: Tensor) -> tuple[Tensor, Tensor]:
         order = is_used.int().argsort(dim=1, descending=True, stable=True)
@@ -107,7 +134,7 @@ def block_mask(pack: Pack, device: torch.device) -> BlockMask:
     )
 
 
-def plan_spans(pack: Pack, device: torch.device) -> list[TreeSpan]:
+def plan_spans(pack: Pack, device: torch.device, window: int | None = None) -> list[TreeSpan]:
     """Cuts a pack into spans. Rows count from the start of the pack's prefix, which has keys and no queries."""
     first = len(pack.prefix.token_ids) if pack.prefix else 0
     depths = [*range(first), *pack.positions.tolist()]
@@ -124,49 +151,71 @@ def plan_spans(pack: Pack, device: torch.device) -> list[TreeSpan]:
         else:
             bounds.append((start, end, True))
 
+    if window:
+        cuts = [*range(first, len(depths), _WINDOWED_ROWS), len(depths)]
+        bounds = [(start, end, False) for start, end in pairwise(cuts)]
+
     ends, spans = torch.cat([torch.full((first,), len(depths)), pack.subtree_ends + first]).to(device), []
+    depth_of = torch.cat([torch.arange(first), pack.positions]).to(device)
     for start, end, is_chain in bounds:
         rows = torch.arange(start, end, device=device)
         keys = torch.cat([(ends[:start] > start).nonzero()[:, 0], rows])
         if is_chain and depths[start] <= end - start:
             spans.append(TreeSpan(len(rows), keys, None))
-        else:
-            spans.append(TreeSpan(len(rows), keys, (keys > rows[:, None]) | (ends[keys] <= rows[:, None])))
+            continue
+        if window:
+            keys = keys[depth_of[keys] > min(depths[start:end]) - window]
+        hidden = (keys > rows[:, None]) | (ends[keys] <= rows[:, None])
+        if window:
+            hidden |= depth_of[keys] <= depth_of[rows, None] - window
+        spans.append(TreeSpan(len(rows), keys, hidden))
     return spans
 
 
-def attend_in_spans(query: Tensor, key: Tensor, value: Tensor, spans: list[TreeSpan], scale: float) -> Tensor:
+def attend_in_spans(
+    query: Tensor, key: Tensor, value: Tensor, spans: list[TreeSpan], scale: float, sinks: Tensor | None = None
+) -> Tensor:
     """Attends span by span. The inputs are [1, head, row, width], and the output is [1, row, head, width]."""
-    outputs = []
+    outputs, sinks = [], None if sinks is None else sinks[:, None]
     for span, queries in zip(spans, query.split([span.rows for span in spans], dim=2), strict=True):
         keys, values = key.index_select(2, span.keys), value.index_select(2, span.keys)
         if span.hidden is None:
             # The causal kernel lines queries up with the first keys, so the ancestors get blank ones.
             blank = len(span.keys) - span.rows
             queries = pad(queries, (0, 0, blank, 0)) if blank else queries
-            output = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale, enable_gqa=True)
-            outputs.append(output[:, :, blank:].transpose(1, 2))
+            outputs.append(attend(queries, keys, values, None, scale, sinks)[:, :, blank:].transpose(1, 2))
         else:
-            output = scaled_dot_product_attention(queries, keys, values, ~span.hidden, scale=scale, enable_gqa=True)
-            outputs.append(output.transpose(1, 2))
+            outputs.append(attend(queries, keys, values, ~span.hidden, scale, sinks).transpose(1, 2))
     return torch.cat(outputs, dim=1)
 
 
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
-    spans = options.get("tree_spans")
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any) -> tuple[Tensor, None]:
     if prefix := options.get("record_prefix"):
         prefix.record(module.layer_idx, key, value)
     elif prefix := options.get("continue_prefix"):
         key, value = prefix.prepend(module.layer_idx, key, value)
-    if mask is None and spans is None:
+    window, sinks = sliding_window(module.config, module.layer_idx), options.get("s_aux")
+    # A caller that gives no masks has one flat sequence.
+    masks = options.get("tree_masks") or tree_masks(_chain(query.shape[2]), query.device, module.config)
+    if (mask := masks.of(window, has_sinks=sinks is not None)) is None:
         return sdpa_attention_forward(module, query, key, value, None, **options)[0], None
     # Under autocast, norms and RoPE leave the queries and keys in float32.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    if spans:
-        return attend_in_spans(query, key, value, spans, options["scaling"]), None
+    if isinstance(mask, list):
+        return attend_in_spans(query, key, value, mask, options["scaling"], sinks), None
     kernel: Any = _compiled() if query.is_cuda else flex_attention
-    output = kernel(query, key, value, block_mask=mask, scale=options["scaling"], enable_gqa=True)
+    kernel = partial(kernel, query, key, value, block_mask=mask, scale=options["scaling"], enable_gqa=True)
+    if sinks is None:
+        output = kernel()
+    else:  # a sink takes its share of the softmax from the keys
+        output, sums = kernel(return_aux=AuxRequest(lse=True))
+        output = output * (sums.lse - sinks[:, None]).sigmoid()[..., None].to(output.dtype)
     return output.transpose(1, 2).contiguous(), None
+
+
+def _chain(length: int) -> Pack:
+    positions = torch.arange(length)
+    return Pack(positions, positions, torch.full((length,), length), *[positions[:0]] * 3)
 
 
 @cache

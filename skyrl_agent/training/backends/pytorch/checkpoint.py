@@ -15,8 +15,11 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from skyrl_agent.errors import RunError, UserError
+from skyrl_agent.models.loading import copy_processor
 from skyrl_agent.training.backends.pytorch.model import TorchModel
 from skyrl_agent.training.backends.pytorch.sharding import Mesh
+
+_OLDER_TOWERS = ("vision_tower", "multi_modal_projector")
 
 
 def save_checkpoint(model: TorchModel, folder: Path) -> None:
@@ -33,15 +36,18 @@ def load_checkpoint(model: TorchModel, folder: Path, *, weights_only: bool = Fal
         names = {key.removeprefix(f"{prefix}weights/") for key in stored if key.startswith(f"{prefix}weights/")}
         if model.has_value_head and not names:
             return False
-        if names != model.trainable.keys():
+        # An older checkpoint may hold a vision tower, or name a multimodal model's decoder as if it stood alone.
+        names = {name for name in names if not any(f"{part}." in name for part in _OLDER_TOWERS)}
+        as_stored = {name: name if name in names else name.replace("language_model.", "") for name in model.trainable}
+        if names != set(as_stored.values()):
             setting = "trainer.critic.model.path" if model.has_value_head else "trainer.policy.model.lora"
             raise ValueError(f"it trains other weights than this config does; check {setting}")
         model.optimizer.state.clear()
         for name, parameter in model.trainable.items():
-            if f"{prefix}step/{name}" in stored and not weights_only:  # AdamW has no state before its first update
+            if f"{prefix}step/{as_stored[name]}" in stored and not weights_only:  # AdamW has none before an update
                 moments = {moment: torch.zeros_like(parameter) for moment in ("exp_avg", "exp_avg_sq")}
                 model.optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
-        dcp.load(_state(model), checkpoint_id=folder)  # type: ignore[attr-defined]
+        dcp.load(_state(model, as_stored), checkpoint_id=folder)  # type: ignore[attr-defined]
     return True
 
 
@@ -55,11 +61,12 @@ def export_model(model: TorchModel, folder: Path, mesh: Mesh, *, in_float32: boo
         description.save_pretrained(folder)
         # Not `save_pretrained`, which refuses some settings that published models have.
         model.root.generation_config.to_json_file(folder / "generation_config.json")
+        copy_processor(description, folder)
 
 
 def _as_loaded(model: TorchModel) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in model.weights():
-        dtype = model.loaded_dtypes.get(name, model.loaded_dtype)
+        dtype = tensor.dtype if name in model.buffer_names else model.loaded_dtypes.get(name, model.loaded_dtype)
         # A run in bfloat16 has sampled from, and evaluated, exactly the nearest values.
         is_as_served = model.info.bf16 and dtype == torch.bfloat16
         stored = tensor.to(dtype) if is_as_served else _round_stochastically(tensor, dtype, name)
@@ -85,9 +92,9 @@ def _key_prefix(model: TorchModel) -> str:
     return "critic/" if model.has_value_head else ""
 
 
-def _state(model: TorchModel) -> dict[str, Any]:
+def _state(model: TorchModel, as_stored: dict[str, str] | None = None) -> dict[str, Any]:
     return {
-        f"{_key_prefix(model)}{kind}/{name}": tensor
+        f"{_key_prefix(model)}{kind}/{as_stored[name] if as_stored else name}": tensor
         for name, parameter in model.trainable.items()
         for kind, tensor in {"weights": parameter.detach(), **model.optimizer.state.get(parameter, {})}.items()
     }

@@ -12,10 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers.core_model_loading import revert_weight_conversion
 
 from skyrl_agent.errors import UserError
-from skyrl_agent.models.architectures import shares_prefixes
+from skyrl_agent.models.architectures import packing_for
+from skyrl_agent.models.layers import stored_buffers, vision_modules
 from skyrl_agent.training.backend import AdamSettings, ModelInfo
 from skyrl_agent.training.backends.pytorch.attention import PrefixStates
-from skyrl_agent.training.backends.pytorch.forward import LogprobModule, OnEntropy, ValueModule, pass_cost
+from skyrl_agent.training.backends.pytorch.forward import LogprobModule, ValueModule, pass_cost
+from skyrl_agent.training.backends.pytorch.head import OnEntropy
 from skyrl_agent.training.backends.pytorch.sharding import Mesh, decoder_layers, reshard
 from skyrl_agent.training.config import FsdpConfig, LoraConfig, UpdateConfig
 from skyrl_agent.training.packing import Pack, Packer
@@ -46,13 +48,17 @@ class TorchModel:
         self.has_value_head = has_value_head
         self.loaded_dtype: torch.dtype = model.dtype
         self.loaded_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
+        self.buffer_names = [] if has_value_head else stored_buffers(model)
+        """Of the tensors that no optimizer changes, and that an engine or an export needs all the same."""
         self._mesh = mesh
         self._stays_on_host = mesh.is_distributed and fsdp.cpu_offload
+        for part in vision_modules(model).values():
+            part.requires_grad_(False)
         # Before sharding: FSDP would silently not synchronise adapters that came after it.
         self.adapters = LoraAdapters(model, lora) if lora and lora.rank else None
 
         bf16 = uses_bf16(config, mesh.device)
-        uses_trees = config.prefix_trees and shares_prefixes(model.config, config.algorithm.max_seq_len)
+        uses_trees = config.prefix_trees and packing_for(model.config).uses_trees
         packer = Packer(config.token_budget, uses_trees, pass_cost(model, mesh), mesh.data_parallel_size)
         self.info = ModelInfo(packer, model.config.get_text_config().vocab_size, bf16)
 
@@ -63,7 +69,7 @@ class TorchModel:
             for layer in decoder_layers(model):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         kind = ValueModule if has_value_head else LogprobModule
-        self.module = kind(model, mesh.device, uses_trees=uses_trees, bf16=bf16)
+        self.module = kind(model, mesh.device, bf16=bf16)
         mesh.place(self.module, fsdp, dtype=torch.bfloat16 if bf16 and is_frozen else torch.float32, bf16=bf16)
 
         self.root: Any = self.module if has_value_head else model
@@ -96,14 +102,16 @@ class TorchModel:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yields whole tensors, one at a time, named as in a freshly loaded model, with any adapters merged in."""
         if self.adapters:
-            return self.adapters.merged(self.root, self._mesh)
-        return ((name, self._mesh.gather(parameter)) for name, parameter in self.root.named_parameters())
+            yield from self.adapters.merged(self.root, self._mesh)
+        else:
+            yield from ((name, self._mesh.gather(parameter)) for name, parameter in self.root.named_parameters())
+        yield from ((name, self._mesh.gather(self.root.get_buffer(name))) for name in self.buffer_names)
 
     def file_weights(self, dtype: torch.dtype, *, untied: bool) -> Iterator[tuple[str, Tensor]]:
         """Yields the weights named and split as in a model's files. If `untied`, a tied head has its own entry too."""
         ties = getattr(self.root, "all_tied_weights_keys", {}) if untied else {}
         for name, tensor in self.weights():
-            tensor = tensor.to(dtype)
+            tensor = tensor if name in self.buffer_names else tensor.to(dtype)  # the trainer never rounds those
             yield from revert_weight_conversion(self.root, {name: tensor}).items()
             yield from ((copy_name, tensor) for copy_name, source in ties.items() if source == name)
 
@@ -139,6 +147,7 @@ class LoraAdapters:
 
         head = model.get_output_embeddings()
         linear = [name for name, module in model.named_modules() if type(module) is nn.Linear and module is not head]
+        linear = [name for name in linear if not name.startswith(tuple(vision_modules(model)))]
         wanted = config.target_modules
         targets = [name for name in linear if wanted == "all-linear" or name.rpartition(".")[2] in wanted]
         available = sorted({name.rpartition(".")[2] for name in linear})

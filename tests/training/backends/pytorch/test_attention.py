@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_mask
 
 from skyrl_agent.training.backend import POLICY, REFERENCE
 from skyrl_agent.training.backends.pytorch import attention, forward
-from skyrl_agent.training.backends.pytorch.attention import BLOCK, attend_in_spans, block_mask, plan_spans
+from skyrl_agent.training.backends.pytorch.attention import BLOCK, TreeMasks, attend_in_spans, block_mask, plan_spans
 from skyrl_agent.training.batch import sequences_of
 from skyrl_agent.training.packing import Packer, TokenSequence
 from tests.support.episodes import episode, group, linear_tree
@@ -20,11 +20,16 @@ from tests.training.reference import assert_close_gradient, dense_mask, flat_los
 
 CPU = torch.device("cpu")
 RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 50, 127, 128, 129, 300])), min_size=1, max_size=3)
+WINDOWS = st.sampled_from([None, None, 2, 128, 290])
 
 
 def one_pack(lists):
     (pack,) = Packer(10**6).pack([TokenSequence([*ids, 0], [len(ids)], index) for index, ids in enumerate(lists)]).packs
     return pack
+
+
+def windowed(pack, window):
+    return dense_mask(pack) & (pack.positions[:, None] - pack.positions < (window or torch.inf))
 
 
 def tokens_of(counts, indices):
@@ -36,11 +41,11 @@ def tokens_of(counts, indices):
 
 
 @settings(max_examples=40)
-@given(st.lists(RUNS, min_size=1, max_size=4))
-def test_the_block_mask_is_the_dense_one_and_lists_no_empty_block(forest):
+@given(st.lists(RUNS, min_size=1, max_size=4), WINDOWS)
+def test_the_block_mask_is_the_dense_one_and_lists_no_empty_block(forest, window):
     pack = one_pack([[token for token, length in runs for _ in range(length)] for runs in forest])
-    mask, size = block_mask(pack, CPU), len(pack)
-    dense = dense_mask(pack)
+    mask, size = block_mask(pack, CPU, window), len(pack)
+    dense = windowed(pack, window)
     inside = create_mask(mask.mask_mod, 1, 1, size, size, CPU)[0, 0]
     # The backward pass reads the same blocks by key.
     for partial, full in [
@@ -50,18 +55,20 @@ def test_the_block_mask_is_the_dense_one_and_lists_no_empty_block(forest):
         assert torch.equal(full[:size, :size] | (partial[:size, :size] & inside), dense)
         assert not (partial & full).any()
         needed = torch.nn.functional.max_pool2d(dense[None].float(), BLOCK, ceil_mode=True)[0].bool()
-        assert torch.equal((partial | full)[::BLOCK, ::BLOCK], needed)
+        listed = (partial | full)[::BLOCK, ::BLOCK]
+        assert torch.equal(listed, needed) or (window and not pack.is_flat)  # depths then bound a block only roughly
 
 
 @settings(max_examples=40)
-@given(st.lists(RUNS, min_size=1, max_size=4))
-def test_spans_give_the_output_and_the_gradients_of_a_dense_mask(forest):
+@given(st.lists(RUNS, min_size=1, max_size=4), WINDOWS)
+def test_spans_give_the_output_and_the_gradients_of_a_dense_mask(forest, window):
     pack = one_pack([[token for token, length in runs for _ in range(length)] for runs in forest])
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, len(pack), 4, requires_grad=True) for heads in (2, 1, 1)]
     query, key, value = inputs
-    scores = (query @ key.mT / 2).masked_fill(~dense_mask(pack), -torch.inf)
-    outputs = [(scores.softmax(-1) @ value).transpose(1, 2), attend_in_spans(*inputs, plan_spans(pack, CPU), 0.5)]
+    scores = (query @ key.mT / 2).masked_fill(~windowed(pack, window), -torch.inf)
+    spans = plan_spans(pack, CPU, window)
+    outputs = [(scores.softmax(-1) @ value).transpose(1, 2), attend_in_spans(*inputs, spans, 0.5)]
     dense, ours = ([output, *torch.autograd.grad(output.square().sum(), inputs)] for output in outputs)
     torch.testing.assert_close(ours, dense, atol=1e-3, rtol=1e-4)
 
@@ -74,18 +81,17 @@ def test_replies_to_one_prompt_do_not_meet_each_others_keys():
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-def test_a_model_computes_the_same_with_either_mask(monkeypatch):
-    model = LocalTrainer(tiny_model("qwen3")).policy
+@pytest.mark.parametrize("model_type", ["qwen3", "gpt_oss"])
+def test_a_model_computes_the_same_with_either_mask(model_type, monkeypatch):
+    model = LocalTrainer(tiny_model(model_type)).policy
     pack = one_pack([[1] * 150 + [2] * 140, [1] * 150 + [3] * 30, [4] * 20])
     with torch.no_grad():
         in_spans = model.forward(pack)
-        monkeypatch.setattr(
-            forward, "mask_arguments", lambda pack, device, _: {"attention_mask": block_mask(pack, device)}
-        )
+        monkeypatch.setattr(forward, "tree_masks", lambda pack, device, _: TreeMasks(pack, device, in_blocks=True))
         torch.testing.assert_close(model.forward(pack), in_spans, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+@pytest.mark.parametrize("model_type", ["qwen3", "gpt_oss"])
 @pytest.mark.parametrize("recomputes", [False, True])
 @pytest.mark.parametrize("cached_tokens", [8, 40])
 async def test_packs_on_a_shared_prefix_give_the_gradient_of_flat_sequences(model_type, recomputes, cached_tokens):
@@ -115,7 +121,10 @@ async def test_packs_on_a_shared_prefix_give_the_gradient_of_flat_sequences(mode
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("model_type", "bf16"), [("llama", False), ("qwen3", True), ("qwen3_moe", True)])
+@pytest.mark.parametrize(
+    ("model_type", "bf16"),
+    [("llama", False), ("qwen3", True), ("qwen3_moe", True), ("gemma3", False), ("gpt_oss", False)],
+)
 async def test_block_sparse_trees_with_recomputed_layers_give_the_gradient_of_flat_sequences(
     model_type, bf16, monkeypatch
 ):

@@ -5,25 +5,54 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from skyrl_agent.models.architectures import PLAIN_DECODERS
-from skyrl_agent.training.backends.pytorch import forward
+from skyrl_agent.models.architectures import HYBRID_DECODERS, MULTIMODAL, PLAIN_DECODERS
+from skyrl_agent.training.backends.pytorch import head
 from skyrl_agent.training.batch import sequences_of
 from skyrl_agent.training.packing import Packer, TokenSequence
 from tests.support.episodes import episode, group, linear_tree
-from tests.support.models import UNSHARED, VOCABULARY, tiny_model
+from tests.support.models import UNSHARED, VARIANTS, VOCABULARY, tiny_model
 from tests.support.training import LocalTrainer, configured
 from tests.training.cases import assert_matches_flat_sequences, random_groups
 
 QWEN3_VOCABULARY = 151_936
 
 
-@pytest.mark.parametrize("model_type", sorted(PLAIN_DECODERS))
-async def test_every_listed_architecture_trains_as_a_tree(model_type):
-    model = tiny_model(model_type)
+@pytest.mark.parametrize("kind", [*sorted(PLAIN_DECODERS | HYBRID_DECODERS | MULTIMODAL), *VARIANTS])
+async def test_every_listed_architecture_has_the_gradient_of_flat_sequences_with_its_logits_in_chunks(kind, chunks):
+    model_type, changes = VARIANTS.get(kind, (kind, {}))
+    model = tiny_model(model_type, **changes)
     groups = random_groups(model, seed=3)
-    packer = (await assert_matches_flat_sequences(model, configured(), groups)).policy.info.packer
-    assert not all(pack.is_flat for pack in packer.pack(sequences_of([e.tree for e in groups[0].episodes])[0]).packs)
+    packer = (await assert_matches_flat_sequences(model, configured(), groups, 0.7)).policy.info.packer
+    packs = packer.pack(sequences_of([e.tree for e in groups[0].episodes])[0]).packs
+    assert all(pack.is_flat for pack in packs) == kind.startswith(("qwen3_5", "qwen3_next"))
+    assert max(chunks) == 3
+
+
+@pytest.fixture
+def chunks(monkeypatch):
+    """Makes a chunk three rows of logits, and lists the rows of each that the trainer computes."""
+    rows, linear = [], head.linear
+    monkeypatch.setattr(head, "_LOGITS_PER_CHUNK", 3 * VOCABULARY)
+    monkeypatch.setattr(head, "linear", lambda states, weight: rows.append(len(states)) or linear(states, weight))
+    return rows
+
+
+@pytest.mark.parametrize("trees", [True, False])
+async def test_sinks_and_windows_never_make_a_matrix_of_scores(trees):
+    model = tiny_model("gpt_oss")
+    replies = [[token] * 300 for token in (3, 4)]
+    played = [group(*(episode(reward, linear_tree([1, 2] * 20, reply)) for reward, reply in enumerate(replies)))]
+    config = configured({"max_seq_len": 512}, prefix_trees=trees)
+    trainer = await assert_matches_flat_sequences(model, config, played)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), torch.profiler.profile(record_shapes=True) as profile:
+        (pack, *_) = trainer.policy.info.packer.pack(sequences_of([e.tree for e in played[0].episodes])[0]).packs
+        trainer.policy.forward(pack).sum().backward()
+    names = {event.name for event in profile.events()}
+    assert "aten::_scaled_dot_product_flash_attention_for_cpu_backward" in names
+    shapes = [shape for event in profile.events() for shape in event.input_shapes if len(shape) == 4]
+    assert not [shape for shape in shapes if shape[1] > 1 and min(shape[2:]) > 200]  # [1, head, query, key]
 
 
 @pytest.mark.parametrize("kind", UNSHARED)
@@ -47,17 +76,20 @@ async def test_a_models_own_attention_setting_or_dropout_changes_nothing(model_t
     await assert_matches_flat_sequences(model, configured(), random_groups(model, seed=3))
 
 
-async def test_logits_in_chunks_change_nothing(monkeypatch):
-    monkeypatch.setattr(forward, "_LOGITS_PER_CHUNK", 3 * VOCABULARY)
-    model = tiny_model()
+@pytest.mark.parametrize("model_type", ["cohere", "cohere2", "gemma2", "granite"])
+async def test_a_scale_or_a_cap_is_applied_to_each_chunk_of_logits(model_type, chunks):
+    model = tiny_model(model_type, logits_scaling=3.0, logit_scale=0.3, final_logit_softcapping=1.5)
     await assert_matches_flat_sequences(model, configured(), random_groups(model, seed=5))
+    assert max(chunks) == 3
 
 
-@pytest.mark.parametrize(("model_type", "logits_per_chunk"), [("llama", 2**26), ("llama", VOCABULARY), ("gemma2", 1)])
+@pytest.mark.parametrize(
+    ("model_type", "logits_per_chunk"), [("llama", 2**26), ("llama", VOCABULARY), ("gemma2", 1), ("bloom", 1)]
+)
 async def test_the_entropy_is_that_of_the_whole_distribution_at_each_trained_token(
     model_type, logits_per_chunk, monkeypatch
 ):
-    monkeypatch.setattr(forward, "_LOGITS_PER_CHUNK", logits_per_chunk)
+    monkeypatch.setattr(head, "_LOGITS_PER_CHUNK", logits_per_chunk)
     model, replies = tiny_model(model_type), [[3, 4, 5], [3, 6]]
     logits = torch.cat([model(torch.tensor([[1, 2, *reply[:-1]]])).logits[0, 1:] for reply in replies])
     expected = torch.distributions.Categorical(logits=logits / 0.7).entropy().mean().item()
