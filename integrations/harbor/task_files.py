@@ -26,6 +26,8 @@ from skyrl_agent.config.loading import MAX_DEPTH, TOO_DEEP
 from skyrl_agent.errors import UserError
 from skyrl_agent.integrations.harbor.trial_folders import no_room
 
+logger = logging.getLogger(__name__)
+
 _HERE_DOCUMENT = re.compile(rb"""(?<!<)<<-? *['"\\]?([A-Za-z_]\w*)""")
 _DEEP_KEY = re.compile(
     rf"""(?m)(?:^|[{{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*\.[ \t]*){{{MAX_DEPTH}}}"""
@@ -84,9 +86,6 @@ def with_unix_newlines(data: bytes) -> bytes:
             opening = None if end or line.endswith(b"\r") else _HERE_DOCUMENT.search(line)
             end = opening[1] if opening else None
     return b"\n".join(lines)
-
-
-logger = logging.getLogger(__name__)
 
 
 _STEP = r"(steps/[^/]+/)?"

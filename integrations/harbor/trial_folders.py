@@ -19,11 +19,11 @@ logger = logging.getLogger(__name__)
 MAX_KEPT = 20
 _PREFIX = "skyrl-agent-trials-"
 _KEPT_FILE_BYTES, _KEPT_BYTES = 2**20, 2**23
-_FOLDED_FILE_BYTES, _FOLDED_BYTES = 2**14, 2**16
+_STORED_FILE_BYTES, _STORED_BYTES = 2**14, 2**16
 _LEAST_FREE_BYTES, _LEAST_FREE_FILES = 2**20, 16
 _MAX_HONEST_BYTES, _MAX_HONEST_FILES = 2**26, 4096
 # The messages, the verifier's output and the run's config have places of their own.
-_NOT_FOLDED = {"config.json", "lock.json", "result.json", "test-stdout.txt", "manifest.json"}
+_NOT_STORED = {"config.json", "lock.json", "result.json", "test-stdout.txt", "manifest.json"}
 
 type Redact = Callable[[str], str]
 
@@ -79,25 +79,25 @@ class TrialFolders:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def folded(self, name: str, redact: Redact) -> dict[str, str]:
+    def small_files(self, name: str, redact: Redact) -> dict[str, str]:
         """The trial's result and its small text files, by their paths."""
         folder = self.scratch / name
         files = {}
         with suppress(OSError, ValueError):
             result = json.loads((folder / "result.json").read_bytes())
-            files["result.json"] = json.dumps({key: value for key, value in result.items() if _is_folded(key, value)})
-        for path, data in _contents(folder, _FOLDED_FILE_BYTES, _FOLDED_BYTES, _adds_something):
+            files["result.json"] = json.dumps({key: value for key, value in result.items() if _is_stored(key, value)})
+        for path, data in _contents(folder, _STORED_FILE_BYTES, _STORED_BYTES, _adds_something):
             if data and b"\0" not in data:
                 files[os.fsencode(path).decode(errors="replace")] = data.decode(errors="replace")
         return {path: redact(text) for path, text in files.items()}
 
 
-def _is_folded(key: str, value: object) -> bool:
+def _is_stored(key: str, value: object) -> bool:
     return value is not None and key not in ("config", "agent_result", "trial_uri")
 
 
 def _adds_something(path: Path) -> bool:
-    return path.name not in _NOT_FOLDED and "trajectory" not in path.name
+    return path.name not in _NOT_STORED and "trajectory" not in path.name
 
 
 def _contents(

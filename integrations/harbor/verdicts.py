@@ -24,7 +24,7 @@ async def play_episode(trials: Trials, task: Task, endpoint: Endpoint) -> Verdic
             error=verdict.error and redact(verdict.error),
             verifier_output=redact(verdict.verifier_output or finished.guard.output),
             tampering=redact("; ".join(finding.text for finding in findings[:_MAX_FINDINGS])) or None,
-            files=trials.folders.folded(finished.trial.config.trial_name, redact),
+            files=trials.folders.small_files(finished.trial.config.trial_name, redact),
             rewards={
                 redact(name): redact(value) if isinstance(value, str) else value
                 for name, value in finished.guard.rewards.items()

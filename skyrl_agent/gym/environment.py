@@ -180,7 +180,7 @@ def _text_of(message: Message) -> str:
 
 
 class CustomFactory(EpisodeFactory):
-    """Checks a user's class, and builds one instance of it for each episode."""
+    """Checks a user's class, and builds one instance of it for each episode. docs/text-environments.md has its form."""
 
     def __init__(self, config: Config, run_dir: Path, env_class: Any) -> None:
         super().__init__(config, run_dir)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, override
+from typing import Any, override
 
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential, wait_random
 
@@ -53,20 +53,6 @@ class Step:
     done: bool = False
     note: str = ""
     """Kept with the episode, as the verifier's output."""
-
-
-class TextEnv(Protocol):
-    """A user's text environment. It is built with no arguments, once for each episode.
-
-    Each method may be plain or `async`. It may also have `close()`; `stop`, the texts that end a reply; and
-    `unfinished_reward`, which is added when the turns or the context run out before `done`.
-    """
-
-    def reset(self, row: Row) -> Observation | Awaitable[Observation]:
-        """The first prompt, or None for the row's."""
-
-    def step(self, reply: str) -> Step | Awaitable[Step]:
-        """Answers any text. An exception means that the environment broke, and fails the episode."""
 
 
 class UngradedError(Exception):

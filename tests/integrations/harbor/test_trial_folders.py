@@ -19,7 +19,7 @@ terminus = pytest.mark.parametrize("harness", ["json"], indirect=True)
 
 
 @terminus
-async def test_a_graded_trial_is_folded_into_the_parquet_file_and_leaves_no_folder(play, harness, tmp_path):
+async def test_a_graded_trial_is_stored_in_the_parquet_file_and_leaves_no_folder(play, harness, tmp_path):
     test = "#!/bin/bash\ncd /logs/verifier; echo 1 > reward.txt; echo details > report.txt; seq 100000 > long.txt"
     episode, _ = await play(harness, [harness.finish()], test=test)
     write_episodes(tmp_path / "episodes.parquet", [Group(episode.task, [episode])], 1, "train")

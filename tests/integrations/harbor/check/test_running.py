@@ -6,6 +6,8 @@ import signal
 import pytest
 
 from skyrl_agent.cli.sandboxes import RunState, state_of
+from skyrl_agent.errors import ProviderBusyError
+from skyrl_agent.integrations.harbor.check.running import TrialScore
 from skyrl_agent.integrations.harbor.sandboxes.local.environment import LocalSandbox
 from skyrl_agent.sandboxes.lease import current_lease
 from tests.support.tasks import write_task
@@ -105,3 +107,22 @@ async def test_the_recipes_limit_holds_and_the_sandboxes_have_a_live_owner(check
     monkeypatch.setattr(LocalSandbox, "stop", stopping)
     await check("generator.rate_limit.max_concurrency=1")
     assert (counts, running, states) == ([1, 1, 1], set(), {RunState.LIVE})
+
+
+@pytest.mark.parametrize(("max_attempts", "reward"), [(2, None), (3, 0.0)])
+async def test_a_lost_sandbox_uses_up_an_attempt_and_a_busy_provider_none(
+    check, tmp_path, monkeypatch, max_attempts, reward
+):
+    write_task(tmp_path / "tasks" / "a")
+    lost = TrialScore(None, "the sandbox was lost", is_retryable=True)
+    outcomes = iter([lost, ProviderBusyError("full"), lost, TrialScore(0.0)])
+
+    async def run_trial(*_, **__):
+        if isinstance(outcome := next(outcomes), Exception):
+            raise outcome
+        return outcome
+
+    monkeypatch.setattr("skyrl_agent.integrations.harbor.check.running.run_trial", run_trial)
+    reports = await check(f"generator.retries.max_attempts={max_attempts}", "generator.retries.backoff_seconds=0")
+    assert reports["a"].noop_reward == reward
+    assert len(list(outcomes)) == 3 - max_attempts
