@@ -95,4 +95,8 @@ class HarborEnvironment:
     def trials(self) -> "Trials":
         from skyrl_agent.integrations.harbor.trial import Trials  # slow, and a config check must not wait for it
 
-        return Trials(self._settings, self._run_dir)
+        data = self._config.data
+        has_quota = self._settings.sandbox_type == "daytona" and self._config.environment.env_class == "harbor"
+        sources = [each for each in data.val_data if has_quota and each not in data.train_data]
+        held_out = self.load_tasks(sources) if sources else ()  # again, since a rollout worker has loaded none
+        return Trials(self._settings, self._run_dir, {task.id for task in held_out})

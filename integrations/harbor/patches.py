@@ -13,7 +13,6 @@ import re
 import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, override
@@ -141,49 +140,15 @@ class AgentPatches(BaseAgent):
 
 
 @contextmanager
-def commands_rewritten(sandbox: BaseEnvironment, rewrite: Callable[[str], str]) -> Iterator[None]:
-    """Pass each command, and the values of its variables, through `rewrite`.
-
-    Some of Harbor's agents copy keys from `os.environ` into their commands, and a sandbox has no hook before `exec`.
-    """
-    execute = sandbox.exec
-
-    async def rewritten(
-        command: str, cwd: str | None = None, env: dict[str, str] | None = None, *args: Any, **kwargs: Any
-    ) -> ExecResult:
-        env = env and {name: rewrite(value) for name, value in env.items()}
-        return await execute(rewrite(command), cwd, env, *args, **kwargs)
-
-    vars(sandbox)["exec"] = rewritten
+def method_wrapped(sandbox: BaseEnvironment, name: str, wrapper: Callable[..., Awaitable[Any]]) -> Iterator[None]:
+    """Call `wrapper(method, ...)` in place of a sandbox's method. A sandbox has no hook before or after one."""
+    earlier = vars(sandbox).get(name)
+    vars(sandbox)[name] = partial(wrapper, getattr(sandbox, name))
     try:
         yield
     finally:
-        del vars(sandbox)["exec"]
-
-
-_OVERLAY = ContextVar[Mapping[str, str]]("os.environ overlay")
-
-
-class _OverlaidEnviron(os._Environ):  # type: ignore[type-arg]
-    @override
-    def __getitem__(self, name: str) -> Any:
-        overlay = _OVERLAY.get({})
-        return overlay[name] if name in overlay else super().__getitem__(name)
-
-
-@contextmanager
-def environ_overlaid(variables: Mapping[str, str]) -> Iterator[None]:
-    """Have `os.environ` give these values to the current task, and to the tasks that it starts.
-
-    Harbor runs a plain `BaseAgent` in this process, where a client with default settings would call the real provider
-    with the host's key. Setting the variables would not do: episodes run at once, and judges need the host's values.
-    """
-    os.environ.__class__ = _OverlaidEnviron
-    token = _OVERLAY.set(variables)
-    try:
-        yield
-    finally:
-        _OVERLAY.reset(token)
+        del vars(sandbox)[name]
+        vars(sandbox).update({name: earlier} if earlier else {})
 
 
 def set_version_to_install(agent: BaseInstalledAgent, version: str) -> None:
@@ -340,6 +305,14 @@ class EnvironmentPatches(BaseEnvironment):
     def resource_modes(self) -> dict[str, ResourceMode]:
         return {"cpu": self._resource_mode("cpu"), "memory": self._resource_mode("memory")}
 
+    def prebuilt_image(self, force_build: bool) -> str | None:
+        """The task's `docker_image`, if Harbor would use that in place of its Dockerfile."""
+        from harbor.environments.definition import should_use_prebuilt_docker_image
+
+        name = self.task_env_config.docker_image
+        is_used = should_use_prebuilt_docker_image(self.environment_dir, docker_image=name, force_build=force_build)
+        return name if is_used else None
+
     async def upload_task_files(self) -> None:
         await self._upload_environment_dir_after_start()
 
@@ -391,9 +364,9 @@ class DockerPatches(DockerEnvironment):
 
 
 class DaytonaPatches(DaytonaEnvironment):
-    connect: Callable[..., Awaitable[Any]]
+    inner: Any
     choose_image: Callable[..., Awaitable[Any]]
-    create: Callable[..., Awaitable[None]]
+    create: Callable[..., Awaitable[Any]]
     run_command: Callable[..., Awaitable[ExecResult]]
     send_file: Callable[..., Awaitable[None]]
     fetch_file: Callable[..., Awaitable[None]]
@@ -401,7 +374,7 @@ class DaytonaPatches(DaytonaEnvironment):
     @override
     async def _configure_daytona_client(self) -> None:
         """Use a client of the running event loop. Harbor's is bound for ever to the first loop that used it."""
-        self._client_manager = await self.connect()
+        self._client_manager = await self.inner.connect()
 
     @override
     def _sandbox_common_kwargs(self) -> dict[str, Any]:
@@ -416,7 +389,7 @@ class DaytonaPatches(DaytonaEnvironment):
     @override
     async def _create_sandbox(self, params: Any, daytona: Any = None) -> None:  # type: ignore[override]
         """Create with a name and an expiry, and without Harbor's retries, which sleep on the agent's time."""
-        await self.create(params)
+        self._sandbox = await self.create(params)
 
     @override
     async def _sandbox_exec(self, *args: Any, **kwargs: Any) -> ExecResult:
@@ -453,7 +426,7 @@ class DaytonaPatches(DaytonaEnvironment):
 
 
 class ModalPatches(ModalEnvironment):
-    own_labels: Callable[..., dict[str, str]]
+    inner: Any
     create: Callable[..., Awaitable[modal.Sandbox]]
     run_command: Callable[..., Awaitable[ExecResult]]
     send_file: Callable[..., Awaitable[None]]
@@ -462,7 +435,7 @@ class ModalPatches(ModalEnvironment):
     @override
     def _sandbox_labels(self) -> dict[str, str]:
         """Add the run's tags, and one that is new for each request. The `labels` argument is fixed."""
-        return super()._sandbox_labels() | self.own_labels()
+        return {**super()._sandbox_labels(), **self.inner.tags()}
 
     @override
     async def _create_sandbox(self, **options: Any) -> modal.Sandbox:  # type: ignore[override]

@@ -9,8 +9,8 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Container, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
@@ -34,14 +34,15 @@ from skyrl_agent.integrations.harbor.grading.audit import TaskMemory
 from skyrl_agent.integrations.harbor.grading.facts import TaskFacts
 from skyrl_agent.integrations.harbor.grading.guard import CURRENT_GUARD, VERIFIER, Guard, Work
 from skyrl_agent.integrations.harbor.grading.rewards import fault_of, reward_of
+from skyrl_agent.integrations.harbor.grading.runner import Runner
 from skyrl_agent.integrations.harbor.loading import load_task
-from skyrl_agent.integrations.harbor.sandboxes.provider import Admits
+from skyrl_agent.integrations.harbor.sandboxes.provider import Admits, CommandLog
 from skyrl_agent.integrations.harbor.settings import HarborSettings, agent_seconds, lease_seconds
 from skyrl_agent.integrations.harbor.task_files import NormalizedCopies
 from skyrl_agent.integrations.harbor.trial_folders import Redact, TrialFolders, no_room
 from skyrl_agent.rollout.limiter import LeaseSemaphore
 from skyrl_agent.sandboxes.lease import CURRENT_LEASE, Lease, Owner
-from skyrl_agent.sandboxes.protocol import BuildsAhead
+from skyrl_agent.sandboxes.protocol import BuildsAhead, ReportsLoss
 from skyrl_agent.system.redaction import redact, remember
 
 logger = logging.getLogger(__name__)
@@ -108,8 +109,9 @@ def _read(settings: HarborSettings, folder: Path, instruction: str, _version: st
 class Trials:
     """Creates and runs the trials of one run, each with its sandbox lease, supervisor and guard."""
 
-    def __init__(self, settings: HarborSettings, run_dir: Path) -> None:
-        self.settings = settings
+    def __init__(self, settings: HarborSettings, run_dir: Path, held_out: Container[str] = ()) -> None:
+        """`held_out` are the ids of the tasks that are only evaluated."""
+        self.settings, self.held_out = settings, held_out
         kept = (settings.trials_dir or run_dir / "trials").absolute()
         self.folders = TrialFolders(kept, keeps_all=settings.trials_dir is not None)
         folders = self.folders  # not through `self`, or the scratch folder would wait for the cycle collector
@@ -167,10 +169,13 @@ class Trials:
             trial.add_hook(TrialEvent.VERIFICATION_START, check_room)
             if watch:
                 watch(trial)
-            async with _admitted(trial, lease):
-                await _run_to_the_end(trial, finished.guard)
+            with _commands_logged(trial) if endpoint else nullcontext() as log:
+                async with _admitted(trial, lease):
+                    await _run_to_the_end(trial, finished.guard)
             if lease.refusal:
                 raise lease.refusal
+            if log and finished.guard.loss and await self._dies_again(task, log):
+                finished.guard.loss = None
             await check_room()
             if lacked_room and (reward_of(trial) or 0) <= 0:
                 raise no_room(self.folders.scratch)
@@ -181,6 +186,17 @@ class Trials:
         """The sandbox that a trial of `task` would have."""
         async with self._created(task, None, False, {}) as (finished, _):
             yield finished.trial.agent_environment
+
+    async def _dies_again(self, task: Task, log: CommandLog) -> bool:
+        """Whether an episode's commands end a fresh sandbox too, which makes the loss of its own the agent's doing."""
+        has_died = False
+
+        async def replay(runner: Runner) -> None:
+            nonlocal has_died
+            has_died = await log.kills(runner.sandbox)
+
+        await self._control(task, replay, may_refuse=False)
+        return has_died
 
     async def _control(self, task: Task, work: Work, may_refuse: bool) -> str:
         async with self.run(task, None, may_refuse=may_refuse, work=work) as control:
@@ -217,6 +233,7 @@ class Trials:
         address = max(urlsplit(endpoint.base_url).path.split("/"), key=len) if endpoint else ""
         clock = endpoint.clock if endpoint else None
         lease = Lease(self._owner, lease_seconds(base, facts.task.config), clock, may_refuse)
+        lease.is_held_out = task.id in self.held_out
         leased = CURRENT_LEASE.set(lease)
         finished = None
 
@@ -251,6 +268,18 @@ def closed_endpoint() -> Endpoint:
     endpoint = Endpoint("http://127.0.0.1/unused", "policy", context_length=1024, max_reply_tokens=1, max_turns=1)
     endpoint.closed.set()
     return endpoint
+
+
+@contextmanager
+def _commands_logged(trial: Trial) -> Iterator[CommandLog | None]:
+    """Log the commands of a sandbox that cannot say why it died."""
+    if isinstance(sandbox := trial.agent_environment, ReportsLoss):
+        yield None
+        return
+    log = CommandLog(sandbox)
+    trial.add_hook(TrialEvent.AGENT_END, log.note_agents_end)
+    with patches.method_wrapped(sandbox, "exec", log.record):
+        yield log
 
 
 @asynccontextmanager

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 import stat
+import tarfile
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,6 +15,11 @@ _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 def content_key(folder: Path) -> str:
     """A hash of a folder's names, bytes, links and executable bits. It is the same on every machine."""
     return _hash(_listing(str(folder)) if folder.exists() else [])[:24]
+
+
+def owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    """A filter for `TarFile.add`. In an image or a container, the host's ids mean nothing."""
+    return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
 def _listing(folder: str) -> list[tuple[str, int, int, object]]:

@@ -10,7 +10,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import ClassVar
 
 from skyrl_agent.errors import ProviderBusyError, RunError, UserError
 from skyrl_agent.sandboxes.lease import Lease, current_lease
@@ -20,6 +21,8 @@ from skyrl_agent.system.threads import outlast_cancellation
 
 logger = logging.getLogger(__name__)
 
+MAX_DOWNLOAD = 1 << 29
+_EXPIRY_MARGIN = 300  # for transfers and waits, which no limit of the trial's covers
 _queued = Counter[str]()  # by provider: episodes of this process that are under way and wait for a further sandbox
 
 
@@ -338,17 +341,16 @@ class CloudLifecycle[Handle](ABC):
     """
 
     provider: ClassVar[Provider]
-    _sandbox: Handle | None
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self) -> None:
         self._lease = current_lease()
-        self._session = ProviderSession(self.provider, self._lease, self._check_status, self._is_host_down)
+        self.session = ProviderSession(self.provider, self._lease, self._check_status, self._is_host_down)
+        self._sandbox: Handle | None = None
         self._held = AsyncExitStack()  # closed once the sandbox is gone
         self._token = ""
         self._creating: asyncio.Future[Handle] | None = None
         self._ending: asyncio.Future[None] | None = None
         self._is_stopped = False
-        super().__init__(*args, **kwargs)
 
     @abstractmethod
     async def _check_status(self, is_silent: bool) -> Termination | None:
@@ -369,21 +371,45 @@ class CloudLifecycle[Handle](ABC):
     def _was_rejected(self, error: BaseException) -> bool:
         """Whether this error of a creation proves that nothing was made."""
 
-    @property
     @abstractmethod
-    def sandbox_id(self) -> str:
-        """The provider's id of the running sandbox."""
+    async def upload_file(self, source_path: Path | str, target_path: str) -> None: ...
+
+    @abstractmethod
+    async def download_file(self, source_path: str, target_path: Path | str) -> None: ...
 
     def loss(self) -> str | None:
-        return self._session.loss
+        return self.session.loss
 
     async def wait_lost(self) -> str:
-        return await self._session.wait_lost()
+        return await self.session.wait_lost()
 
-    async def _request(self, request: Callable[[Handle], Awaitable[object]]) -> None:
-        await self._session.call(lambda: request(self._running()))
+    def lifetime(self, build_seconds: float) -> float:
+        """The seconds after which the provider should end the sandbox by itself."""
+        return self._lease.seconds + _EXPIRY_MARGIN + build_seconds
 
-    def _running(self) -> Handle:
+    async def start(self, set_up: Callable[[], Awaitable[None]]) -> None:
+        """Call `set_up`, which creates the sandbox, until the provider has room. Failed attempts leave nothing."""
+
+        async def attempt() -> None:
+            try:
+                await set_up()
+            except BaseException:
+                await self._end(delete=True)
+                raise
+
+        await self._end(delete=True)
+        self._is_stopped = False
+        await self.session.admit(attempt, needs_room=True)
+
+    async def stop(self, delete: bool) -> None:
+        """End the sandbox. One that is not deleted still expires."""
+        self._is_stopped = True
+        await self._end(delete)
+
+    async def request(self, request: Callable[[Handle], Awaitable[object]]) -> None:
+        await self.session.call(lambda: request(self.running()))
+
+    def running(self) -> Handle:
         if self._sandbox is None:
             raise RuntimeError("the sandbox is not running")
         return self._sandbox
@@ -397,7 +423,7 @@ class CloudLifecycle[Handle](ABC):
         if self._is_stopped:
             raise RuntimeError("the sandbox was stopped while it started")
         self._sandbox = creating.result()
-        self._session.open()
+        self.session.open()
         return self._sandbox
 
     async def _end(self, delete: bool) -> None:
@@ -407,9 +433,9 @@ class CloudLifecycle[Handle](ABC):
 
     async def _clear(self, delete: bool) -> None:
         async with self._held:
-            await self._session.check_if_suspect()
-            is_kept = self._session.is_open and not delete
-            self._session.is_open = False
+            await self.session.check_if_suspect()
+            is_kept = self.session.is_open and not delete
+            self.session.is_open = False
             creating, self._creating, self._sandbox = self._creating, None, None
             if creating is None or is_kept:
                 return

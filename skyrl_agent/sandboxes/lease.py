@@ -81,6 +81,8 @@ class Lease:
     refusal: Exception | None = None
     """Harbor keeps only the text of an error. One that is set here is raised once the trial has ended: a
     ProviderBusyError plays the episode again, and a RunError ends the run."""
+    is_held_out: bool = False
+    """The task is only evaluated, so its image is not worth a place in a quota."""
     is_control: bool = False
     """An episode that holds a sandbox is waiting for this trial, so it must not queue behind other episodes."""
 

@@ -1,9 +1,10 @@
-"""Sandboxes at Modal: what its errors mean, how a command runs, and the list of a run's sandboxes."""
+"""Sandboxes at Modal: their creation, commands and removal, what Modal's errors mean, and the list of a run's."""
 
 import asyncio
 import logging
 import math
 import os
+import tempfile
 import time
 import uuid
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -13,7 +14,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import batched, count, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, override
+from weakref import WeakKeyDictionary
 
 import modal
 from grpclib.exceptions import StreamTerminatedError
@@ -25,16 +27,20 @@ from modal.exception import NotFoundError, ResourceExhaustedError
 from modal_proto.api_pb2 import GenericResult, RPCRetryPolicy
 
 from skyrl_agent.errors import UserError
+from skyrl_agent.sandboxes import cloud
+from skyrl_agent.sandboxes.build_context import content_key
 from skyrl_agent.sandboxes.cloud import (
     TIMEOUTS,
+    CloudLifecycle,
     FaultKind,
     Provider,
     ProviderFault,
     ProviderSession,
+    SingleFlight,
     Termination,
     call_provider,
 )
-from skyrl_agent.sandboxes.commands import TIMED_OUT, CommandResult, OutputBuffer
+from skyrl_agent.sandboxes.commands import TIMED_OUT, CommandResult, OutputBuffer, change_folder, refuse_invalid
 from skyrl_agent.sandboxes.inventory import StoredImage, StoredSandbox
 from skyrl_agent.sandboxes.lease import FOLDER_LABEL, MARK, RUN_LABEL, Owner
 from skyrl_agent.sandboxes.protocol import SandboxLostError
@@ -230,6 +236,125 @@ async def _read(stream: AsyncIterable[bytes], kept: OutputBuffer) -> None:
 
 HARBORS_APP = "__harbor__"
 _LONGEST = 50
+
+
+LONGEST_LIFE = 24 * 3600
+_TOKEN_TAG = "skyrl-agent.request"
+# Between processes, Modal's own cache has each definition built once.
+_images = WeakKeyDictionary[asyncio.AbstractEventLoop, SingleFlight[modal.Image]]()
+
+
+class ModalSdkSandbox(CloudLifecycle[modal.Sandbox]):
+    """One sandbox at Modal. Within `start`, call `image` and `create`."""
+
+    provider = MODAL
+    _app: modal.App
+
+    def __init__(self, environment_dir: Path, registry_secret: str | None) -> None:
+        configure_sdk()
+        super().__init__()
+        self._folder, self._registry_secret = environment_dir, registry_secret
+
+    async def build_image(self, app_name: str, prebuilt: str | None) -> None:
+        async def build() -> None:
+            await self.image(await modal.App.lookup.aio(app_name, create_if_missing=True), prebuilt)
+
+        await self.session.admit(build, needs_room=False)
+
+    async def image(self, app: modal.App, prebuilt: str | None) -> modal.Image:
+        if prebuilt:
+            secret = modal.Secret.from_name(self._registry_secret) if self._registry_secret else None
+            pull = modal.Image.from_aws_ecr if ".dkr.ecr." in prebuilt else modal.Image.from_registry
+            key, image = prebuilt, pull(prebuilt, secret=secret)
+        else:
+            key = await asyncio.to_thread(content_key, self._folder)
+            image = modal.Image.from_dockerfile(self._folder / "Dockerfile", context_dir=self._folder)
+        builds = _images.setdefault(asyncio.get_running_loop(), SingleFlight())
+        try:
+            return await builds.get(key, lambda: image.build.aio(app))
+        except exception.ImageBuildError as error:
+            raise UserError(f"{self._folder}: Modal could not build its image: {error}") from None
+
+    def tags(self) -> dict[str, str]:
+        """The run's, and one that is new for each request."""
+        return tags_of(self._lease.owner) | {_TOKEN_TAG: self._token}
+
+    async def create(self, app: modal.App, request: Callable[[], Awaitable[modal.Sandbox]]) -> modal.Sandbox:
+        """Create the sandbox by `request`, which must give it `tags()`."""
+        self._app = app
+        return await self._create(request)
+
+    async def exec(
+        self,
+        command: str,
+        cwd: str | None,
+        env: Mapping[str, str],
+        timeout_sec: int | None = None,
+        shell: str = "bash",
+        login: bool = False,
+        *,
+        is_default_cwd: bool,
+    ) -> CommandResult:
+        if refusal := refuse_invalid(command):
+            return refusal
+        entering = change_folder(cwd, is_default=is_default_cwd) if cwd else ""
+        launcher = f'{entering}exec "$0" {"-lc" if login else "-c"}'
+        process = ModalCommand(self.session, self.running(), timeout_sec)
+        return await process.run(shell, launcher, command, "/" if cwd else None, env)
+
+    @override
+    async def upload_file(self, source_path: Path | str, target_path: str) -> None:
+        await self.request(lambda sandbox: sandbox.filesystem.copy_from_local.aio(source_path, target_path))
+
+    @override
+    async def download_file(self, source_path: str, target_path: Path | str) -> None:
+        await self.request(partial(_download, source=source_path, target=Path(target_path)))
+
+    @override
+    def _was_rejected(self, error: BaseException) -> bool:
+        fault = diagnose(error)
+        return fault.kind is not FaultKind.DOWN if fault else isinstance(error, exception.InvalidError)
+
+    @override
+    async def _find(self) -> modal.Sandbox | None:
+        found = [each async for each in modal.Sandbox.list.aio(app_id=self._app.app_id, tags={_TOKEN_TAG: self._token})]
+        return found[0] if found else None
+
+    @override
+    async def _remove(self, sandbox: modal.Sandbox) -> None:
+        with suppress(NotFoundError):
+            await sandbox.terminate.aio()
+        with suppress(exception.Error):  # its name and its share of the quota are free only once it has ended
+            await sandbox.wait.aio(raise_on_termination=False)
+        await sandbox.detach.aio()
+
+    @override
+    async def _check_status(self, is_silent: bool) -> Termination | None:
+        termination = await termination_of(self.running())
+        if is_silent and not termination:
+            # The command router runs outside the sandbox. Only if it answers can the sandbox be to blame.
+            with suppress(exception.InternalError, exception.InvalidError, NotFoundError):
+                await self.running().exec.aio("sh", "-c", ":", workdir="/")
+        return termination
+
+
+async def _download(sandbox: modal.Sandbox, source: str, target: Path) -> None:
+    """Fetch a file of bounded size. The SDK would let an agent fill this machine's disk."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as name:
+        folder = Path(name)
+        copying = asyncio.create_task(sandbox.filesystem.copy_to_local.aio(source, folder / "file"))
+        try:
+            while not copying.done():
+                await asyncio.wait([copying], timeout=0.1)
+                with suppress(FileNotFoundError):  # the SDK renames the file when it is whole
+                    if sum(path.stat().st_size for path in folder.iterdir()) > cloud.MAX_DOWNLOAD:
+                        raise OSError(f"{source} in the sandbox holds too much to download")
+            copying.result()
+        finally:
+            copying.cancel()
+            await asyncio.gather(copying, return_exceptions=True)
+        (folder / "file").replace(target)
 
 
 def tags_of(owner: Owner) -> dict[str, str]:

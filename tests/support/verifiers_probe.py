@@ -112,6 +112,15 @@ class ToolTask(vf.Task[ProbeData, Total]):
         return float(trace.state.value == 42)
 
 
+class RemoteToolTask(vf.Task[ProbeData]):
+    def toolsets(self, config):
+        return [Counter(vf.ToolsetConfig(url=self.data.url))]
+
+    @vf.reward
+    async def nothing(self, trace):
+        return 0.0
+
+
 class StreamingHarness(vf.Harness[vf.HarnessConfig]):
     """Streams, as verifiers' own harnesses do, and swallows errors."""
 
@@ -152,6 +161,8 @@ class ProbeEnv(vf.Env[ProbeConfig]):
                         await game.turn(message)
             case "tools":
                 await agents.agent.run(ToolTask(task.data), tools=self._shared_tools)
+            case "remote-tools":
+                await agents.agent.run(RemoteToolTask(task.data), tools={})
             case "user" | "stranger":
                 asked = await getattr(agents, task.data.kind).run(vf.Task(vf.TaskData(prompt="Ask something.")))
                 await agents.agent.run(task.with_data(prompt=asked.last_reply), tools={})

@@ -11,9 +11,9 @@ from harbor.models.trial.config import AgentConfig
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.endpoint import Endpoint
+from skyrl_agent.integrations.harbor.agents.confinement import environ_overlaid
 from skyrl_agent.integrations.harbor.agents.installed import connection, episode_agent_class, formats_of, variables
 from skyrl_agent.integrations.harbor.agents.supervision import litellm_model
-from skyrl_agent.integrations.harbor.patches import environ_overlaid
 from skyrl_agent.integrations.harbor.settings import KEY, CommandOptions, HarborSettings, MiniSweOptions
 from skyrl_agent.system.installation import imported
 

@@ -1,6 +1,5 @@
 """Runs any of Harbor's agents under an episode's limits, with none of the host's credentials."""
 
-import os
 import re
 import shlex
 import sys
@@ -23,11 +22,11 @@ from harbor.models.model_api_format import ModelApiFormat
 from skyrl_agent.episode import Limit
 from skyrl_agent.gateway.endpoint import Endpoint
 from skyrl_agent.integrations.harbor.agents import route
+from skyrl_agent.integrations.harbor.agents.confinement import commands_cleaned, environ_overlaid, host_secrets
 from skyrl_agent.integrations.harbor.agents.route import Health, PublicUrl
 from skyrl_agent.integrations.harbor.agents.supervision import URL_OUTAGE, GatewayUnreachableError, Supervisor
-from skyrl_agent.integrations.harbor.patches import AgentPatches, commands_rewritten, environ_overlaid
+from skyrl_agent.integrations.harbor.patches import AgentPatches
 from skyrl_agent.sandboxes.protocol import Listens
-from skyrl_agent.system.redaction import REDACTED, secrets_in
 
 # Their installation also writes what a run needs, such as the script that starts them.
 _ALWAYS_INSTALLED = {"deerflow", "fx", "fx-dev", "goose", "langgraph", "openhands-sdk", "strands"}
@@ -116,9 +115,6 @@ def connection(
     }
 
 
-_SHORTEST_KEY = 16  # a password such as "postgres" may be a word of the task
-
-
 class EpisodeAgent(AgentPatches, BaseAgent):
     """A mixin that runs an agent under the episode's supervisor. `episode_agent_class` applies it."""
 
@@ -131,10 +127,10 @@ class EpisodeAgent(AgentPatches, BaseAgent):
             super().__init__(*args, **kwargs)
 
     def _episode_environ(self, given: Mapping[str, str]) -> AbstractContextManager[None]:
-        """Show an agent that calls from the host its episode's address and key in `os.environ`."""
+        """Show an agent on the host its episode's variables, and keep the host's keys from what it starts."""
         if isinstance(self, BaseInstalledAgent):
             return nullcontext()
-        return environ_overlaid({name: given[name] for name in variables("", "") if name in given})
+        return environ_overlaid(given, host_secrets(given))
 
     @classmethod
     def address_inside(cls, endpoint: Endpoint) -> str | None:
@@ -222,17 +218,9 @@ class EpisodeAgent(AgentPatches, BaseAgent):
     def _confined(self, environment: BaseEnvironment) -> Iterator[None]:
         """Give the agent the episode's address, and keep the host's keys out of its commands."""
         endpoint = self.supervisor.endpoint
-        unasked = set(secrets_in(os.environ)) - set(self.given_env.values())
-        secrets = sorted((each for each in unasked if len(each) >= _SHORTEST_KEY), key=len, reverse=True)
-
-        def clean(text: str) -> str:
-            for secret in secrets:
-                text = text.replace(secret, REDACTED)
-            return text
-
         address = self.address_inside(endpoint)
         with (
-            commands_rewritten(environment, clean),
+            commands_cleaned(environment, host_secrets(self.given_env)),
             self._episode_environ(self.given_env),
             environment.scoped_exec_env(variables(address, endpoint.model) if address else {}),
         ):

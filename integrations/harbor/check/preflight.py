@@ -73,7 +73,8 @@ async def preflight(
     count = len(set(images.values()))
     logger.info("%d tasks need %d distinct images", len(tasks), count)
     if not is_worker:
-        await check_quotas(settings, playable, count, concurrency, is_inside=trials.harness.is_inside)
+        kept = len({image for task, image in images.items() if task not in trials.held_out})
+        await check_quotas(settings, playable, kept, concurrency, is_inside=trials.harness.is_inside)
         await _warn_of_findings([task for task in tasks if task.id in images], trials)
     has_played = False
     for group in sorted(by_base.values(), key=len, reverse=True)[:_MAX_BASES]:

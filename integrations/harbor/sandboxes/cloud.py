@@ -6,16 +6,15 @@ import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import override
+from typing import Any, override
 
 from harbor.environments.base import BaseEnvironment
 from harbor.models.task.config import TaskOS
 
 from skyrl_agent.integrations.harbor.patches import EnvironmentPatches
+from skyrl_agent.sandboxes import cloud
 from skyrl_agent.sandboxes.cloud import CloudLifecycle
 
-_EXPIRY_MARGIN = 300  # for transfers and waits, which no limit of the trial's covers
-MAX_DOWNLOAD = 1 << 29
 _ENTRY_BYTES = 1 << 14  # so that many empty files count too
 
 # Room that is set aside on a sandbox's disk, so that an episode which fills the disk can still be graded. It has two
@@ -32,34 +31,41 @@ done
 """
 
 
-class CloudSandbox[Handle](CloudLifecycle[Handle], EnvironmentPatches, BaseEnvironment):
-    """Goes before Harbor's provider among a sandbox's bases."""
+class CloudSandbox[Inner: CloudLifecycle[Any]](EnvironmentPatches, BaseEnvironment):
+    """Goes before Harbor's provider among a sandbox's bases. Harbor's class sets `inner` up, and runs Compose in it."""
 
+    inner: Inner
     _reserved: frozenset[str] = frozenset()
 
     @override
     async def start(self, force_build: bool) -> None:
         harbors_start = super().start  # type: ignore[safe-super]
 
-        async def attempt() -> None:
-            try:
-                await harbors_start(force_build)
-                if self.os is not TaskOS.WINDOWS:
-                    await self.exec(_MAKE_RESERVE, cwd="/", user="root")
-                    self._reserved = frozenset({_LOGS, _TESTS})
-            except BaseException:
-                await self._end(delete=True)
-                raise
+        async def set_up() -> None:
+            await harbors_start(force_build)
+            if self.os is not TaskOS.WINDOWS:
+                await self.exec(_MAKE_RESERVE, cwd="/", user="root")
+                self._reserved = frozenset({_LOGS, _TESTS})
 
-        await self._end(delete=True)
-        self._is_stopped = False
-        await self._session.admit(attempt, needs_room=True)
+        await self.inner.start(set_up)
 
     @override
     async def stop(self, delete: bool) -> None:
-        """End the sandbox. One that is not deleted still expires."""
-        self._is_stopped = True
-        await self._end(delete)
+        await self.inner.stop(delete)
+
+    def loss(self) -> str | None:
+        return self.inner.loss()
+
+    async def wait_lost(self) -> str:
+        return await self.inner.wait_lost()
+
+    async def send_file(self, source_path: Path | str, target_path: str) -> None:
+        await self.inner.upload_file(source_path, target_path)
+
+    async def fetch_file(self, source_path: str, target_path: Path | str) -> None:
+        await self.inner.download_file(source_path, target_path)
+        if source_path.startswith("/tmp/runtime_download_"):  # Harbor's name for the archive of a folder
+            await asyncio.to_thread(_check_archive, target_path)
 
     async def _free_reserve(self) -> None:
         if self._reserved:
@@ -102,7 +108,7 @@ class CloudSandbox[Handle](CloudLifecycle[Handle], EnvironmentPatches, BaseEnvir
             while cause and not (isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT)):
                 cause = cause.__cause__
             if cause:
-                raise self._session.lose(f"this machine's disk is full: {cause}") from error
+                raise self.inner.session.lose(f"this machine's disk is full: {cause}") from error
             raise
 
     # For these, Harbor's Daytona provider raises if the path does not exist, and its Modal provider lists the whole
@@ -115,20 +121,12 @@ class CloudSandbox[Handle](CloudLifecycle[Handle], EnvironmentPatches, BaseEnvir
     async def is_file(self, path: str, user: str | int | None = None) -> bool:
         return await BaseEnvironment.is_file(self, path, user)
 
-    def _lifetime(self, *, includes_build: bool) -> float:
-        return self._lease.seconds + _EXPIRY_MARGIN + (self.task_env_config.build_timeout_sec if includes_build else 0)
-
-
-async def check_download(source: str, target: Path | str) -> None:
-    """Refuse too large an archive of a folder. Harbor would unpack any amount, on the event loop."""
-    if source.startswith("/tmp/runtime_download_"):  # Harbor's name for them
-        await asyncio.to_thread(_check_archive, target)
-
 
 def _check_archive(path: Path | str) -> None:
+    """Refuse too large an archive of a folder. Harbor would unpack any amount, on the event loop."""
     size = 0
     with tarfile.open(path, "r|*") as archive:
         for entry in archive:
             size += entry.size + _ENTRY_BYTES
-            if size > MAX_DOWNLOAD:
+            if size > cloud.MAX_DOWNLOAD:
                 raise OSError("a folder in the sandbox holds too much to download")

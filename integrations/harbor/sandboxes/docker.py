@@ -7,7 +7,6 @@ from typing import Any, override
 
 from harbor.environments.base import ExecResult
 from harbor.environments.capabilities import EnvironmentCapabilities
-from harbor.environments.definition import should_use_prebuilt_docker_image
 from harbor.environments.docker import COMPOSE_NO_NETWORK_PATH
 from harbor.environments.docker.docker import DockerEnvironment
 from harbor.models.task.config import EnvironmentConfig, NetworkMode
@@ -21,9 +20,7 @@ from skyrl_agent.integrations.harbor.sandboxes.adapter import SandboxAdapter
 from skyrl_agent.sandboxes.docker import compose, images
 from skyrl_agent.sandboxes.docker.admission import ResourceRequest, admitted
 from skyrl_agent.sandboxes.docker.compose import Project
-from skyrl_agent.sandboxes.docker.containers import (
-    Json,
-)
+from skyrl_agent.sandboxes.docker.containers import Json
 from skyrl_agent.sandboxes.docker.sandbox import ContainerRequest, DockerEngineSandbox
 from skyrl_agent.sandboxes.lease import current_lease
 from skyrl_agent.sandboxes.options import DockerOptions
@@ -102,14 +99,13 @@ class DockerSandbox(SandboxAdapter[DockerEngineSandbox], DockerPatches, DockerEn
         await self.inner.start(source, folders, self.task_env_config.storage_mb)
 
     async def _image(self, force_build: bool) -> Json:
-        name = self.task_env_config.docker_image
-        if name and self._is_prebuilt(force_build):
+        if name := self.prebuilt_image(force_build):
             return await images.pulled(name)
         return await images.built(self.environment_dir, self._options)
 
     async def _project(self, force_build: bool) -> Project:
         name = re.sub(r"[^a-z0-9_-]", "-", re.sub(r"^(?![a-z0-9])", "0", self.session_id.lower()))  # as Harbor's
-        async with self.compose_files(self._is_prebuilt(force_build)) as (paths, variables):
+        async with self.compose_files(bool(self.prebuilt_image(force_build))) as (paths, variables):
             variables = compose.LOG_VARIABLES | variables
             if problem := compose.variables_problem(self.environment_dir, variables):
                 raise UserError(problem)
@@ -117,10 +113,6 @@ class DockerSandbox(SandboxAdapter[DockerEngineSandbox], DockerPatches, DockerEn
             project = await Project.read(name, self.environment_dir, paths, variables)
         project.keep_out_of(self.environment_dir.resolve().parent, self._mounted())
         return project
-
-    def _is_prebuilt(self, force_build: bool) -> bool:
-        name = self.task_env_config.docker_image
-        return should_use_prebuilt_docker_image(self.environment_dir, docker_image=name, force_build=force_build)
 
     def _mounted(self) -> set[str]:
         return {mount["target"] for mount in self.host_mounts}

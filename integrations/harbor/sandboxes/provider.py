@@ -1,10 +1,11 @@
 """Checks a sandbox provider: its programs, SDK, credentials and quotas before a run, and its health after a fault."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from harbor.environments.base import BaseEnvironment
 from harbor.environments.factory import EnvironmentFactory
@@ -22,6 +23,7 @@ from skyrl_agent.sandboxes.options import DockerOptions
 from skyrl_agent.sandboxes.protocol import OPTIONS_KEY, ReportsLoss
 
 _PROBE_SECONDS = 60
+_LONGEST_PAUSE = 10
 
 
 async def check_provider(settings: HarborSettings) -> int | None:
@@ -101,3 +103,32 @@ async def loss_by_probe(sandbox: BaseEnvironment) -> str | None:
         else:
             return None
     return reason
+
+
+class CommandLog:
+    """The commands of a sandbox that cannot report its own loss. If it dies, they show whether its agent ended it."""
+
+    def __init__(self, sandbox: BaseEnvironment) -> None:
+        self._sandbox = sandbox
+        self._calls: list[tuple[float, float, str | int | None, tuple[Any, ...], dict[str, Any]]] = []
+        self._agents = 0  # how many of the calls came before the agent's end
+
+    async def record(self, execute: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
+        started, user = time.monotonic(), self._sandbox.default_user
+        try:
+            return await execute(*args, **kwargs)
+        finally:
+            self._calls.append((started, time.monotonic(), user, args, kwargs))
+
+    async def note_agents_end(self, _: object) -> None:
+        self._agents = len(self._calls)
+
+    async def kills(self, fresh: BaseEnvironment) -> bool:
+        """Whether a fresh sandbox also dies of them. Pauses are cut short, to stay within its lifetime."""
+        calls = sorted(self._calls[: self._agents], key=lambda call: call[0])
+        for (started, ended, user, args, kwargs), following in zip(calls, [*calls[1:], self._calls[-1]], strict=False):
+            fresh.default_user = user
+            with suppress(Exception):
+                await asyncio.wait_for(fresh.exec(*args, **kwargs), 2 * (ended - started) + _LONGEST_PAUSE)
+            await asyncio.sleep(min(following[0] - ended, _LONGEST_PAUSE))
+        return await loss_by_probe(fresh) is not None

@@ -125,11 +125,16 @@ async def _result(client: Any, tool: str, arguments: Json) -> Any:
     from mcp import MCPError, types  # slow, and most environments have no tools
 
     try:
-        return mcp_content_to_chat_content((await client.call_tool(tool, arguments)).content)
+        result = await client.call_tool(tool, arguments)
     except MCPError as error:
-        if error.code != types.INVALID_PARAMS:
+        # Some servers report a tool's exception as an internal error, and the client reports an HTTP error as one.
+        is_servers = error.code == types.INTERNAL_ERROR and error.message != "Server returned an error response"
+        if error.code != types.INVALID_PARAMS and not is_servers:
             raise
         return f"error: {error}"
+    content = mcp_content_to_chat_content(result.content)
+    is_unmarked = result.is_error and isinstance(content, str) and not content.lower().startswith("error")
+    return f"error: {content}" if is_unmarked else content
 
 
 def _depth(value: Any) -> int:

@@ -27,9 +27,9 @@ from daytona._async import object_storage
 from daytona.common.image import Context
 from daytona.common.snapshot import Snapshot
 
-from skyrl_agent.sandboxes.build_context import BuildContext, content_key
+from skyrl_agent.sandboxes.build_context import BuildContext, content_key, owned_by_root
 from skyrl_agent.sandboxes.cloud import TIMEOUTS
-from skyrl_agent.sandboxes.local.dockerfile import Instruction, read_dockerfile, split
+from skyrl_agent.sandboxes.local.dockerfile import Instruction, assignments, expand, read_dockerfile, split
 
 logger = logging.getLogger(__name__)
 
@@ -122,6 +122,11 @@ async def has_template(client: AsyncDaytona, name: str) -> bool:
     return snapshot is not None
 
 
+async def is_active(client: AsyncDaytona, name: str) -> bool:
+    snapshot = await _get(client, name)
+    return snapshot is not None and snapshot.state == "active"
+
+
 async def _get(client: AsyncDaytona, name: str) -> Snapshot | None:
     try:
         return await client.snapshot.get(name)
@@ -188,25 +193,24 @@ def _packed(folder: Path, paths: list[Path]) -> Path:
             tarfile.open(fileobj=draft, mode="w") as archive,
         ):
             for path in paths:
-                archive.add(path, str(path.relative_to(folder)), recursive=False, filter=_owned_by_root)
+                archive.add(path, str(path.relative_to(folder)), recursive=False, filter=owned_by_root)
         Path(draft.name).replace(target)
     return target
 
 
-def _owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
-
-
 def _reading_from_the_stage(folder: Path, context: BuildContext) -> str:
     dockerfile = read_dockerfile(folder / "Dockerfile")
-    lines = dockerfile.text.split("\n")
+    lines, variables = dockerfile.text.split("\n"), dict(dockerfile.global_args)
     for step in (step for stage in dockerfile.stages for step in stage):
+        if step.name in ("ARG", "ENV"):
+            with suppress(ValueError):
+                variables |= {name: value for name, value in assignments(step.text, variables).items() if value}
         for name, value in dict.fromkeys(step.flags):
             if (new := _flag(name, value)) != value:
                 pattern = rf"--{name}={re.escape(value)}(?![^\s\\])"
                 number = next(n for n in range(step.line - 1, len(lines)) if re.search(pattern, lines[n]))
                 lines[number] = re.sub(pattern, f"--{name}={new}", lines[number])
-        if _copies_from_the_context(step, context):
+        if _copies_from_the_context(step, context, variables):
             lines[step.line - 1] = re.sub(r"\w+", f"COPY --from={_STAGE}", lines[step.line - 1], count=1)
     lines.insert(dockerfile.stages[0][0].line - 1, f"FROM scratch AS {_STAGE}\nADD {_ARCHIVE} /")
     return "\n".join(lines)
@@ -223,14 +227,20 @@ def _flag(name: str, value: str) -> str:
     return value if re.search("type=(?!bind)", value) else f"{value},from={_STAGE}"
 
 
-def _copies_from_the_context(step: Instruction, context: BuildContext) -> bool:
+def _copies_from_the_context(step: Instruction, context: BuildContext, variables: dict[str, str]) -> bool:
     """An ADD counts if it does no more than COPY would: it fetches and unpacks nothing."""
     if step.name not in ("COPY", "ADD") or step.has_heredoc or "from" in dict(step.flags):
         return False
     if step.name == "COPY":
         return True
-    try:
-        sources = [path for source in (step.json_form() or split(step.text))[:-1] for path in context.find(source)]
-    except ValueError:  # a URL, or a name with a variable
-        return False
-    return not any(path.is_file() and tarfile.is_tarfile(path) for path in sources)
+    names, sources, is_plain = (step.json_form() or split(step.text))[:-1], list[Path](), True
+    for name in names:
+        try:
+            sources += context.find(expand(name, variables) or name)
+        except ValueError:  # a URL, or a variable of the base image
+            is_plain = False
+    if is_plain and not any(path.is_file() and tarfile.is_tarfile(path) for path in sources):
+        return True
+    if any(_would_be_lost(path, context) for top in sources for path in (top, *top.rglob("*")) if path in context):
+        raise step.error("Daytona would lose the links and empty folders that it adds. Use COPY for those.")
+    return False

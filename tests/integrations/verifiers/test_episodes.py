@@ -238,6 +238,38 @@ async def test_a_tool_whose_service_is_down_fails_the_episode_unless_the_model_c
     assert episode.outcome is Outcome.FAILED and "look_up: URLError" in episode.verdict.error
 
 
+@pytest.mark.parametrize("is_down", [True, False])
+@pytest.mark.parametrize("form", ["result", "error"])
+async def test_a_tool_at_a_url_fails_the_episode_only_if_a_harmless_call_meets_the_outage_too(world, form, is_down):
+    """The server repeats an unknown word, so the model can make it say what it would in an outage."""
+    words, schema = [], {"type": "object", "properties": {"word": {"type": "string"}}, "required": ["word"]}
+
+    async def serve(request):
+        if request.method != "POST" or "id" not in (asked := await request.json()):
+            return web.Response(status=202 if request.method == "POST" else 405)
+        match asked["method"]:
+            case "initialize":
+                server = {"capabilities": {"tools": {}}, "serverInfo": {"name": "words", "version": "1"}}
+                answer = {"result": server | {"protocolVersion": asked["params"]["protocolVersion"]}}
+            case "tools/list":
+                answer = {"result": {"tools": [{"name": "define", "inputSchema": schema}]}}
+            case "tools/call":
+                words.append(asked["params"]["arguments"]["word"])
+                text = "connect ECONNREFUSED" if is_down else f"no entry for {words[-1]}"
+                result = {"isError": True, "content": [{"type": "text", "text": text}]}
+                answer = {"result": result} if form == "result" else {"error": {"code": -32603, "message": text}}
+            case _:
+                answer = {"error": {"code": -32601, "message": "no such method"}}
+        return web.json_response({"jsonrpc": "2.0", "id": asked["id"]} | answer)
+
+    async with RawTestServer(serve) as server:
+        script = [call("counter_define", '{"word": "connect ECONNREFUSED"}'), "."]
+        episode = await play(world, task("remote-tools", url=f"http://127.0.0.1:{server.port}/mcp"), script)
+    assert episode.reward == (None if is_down else 0), episode.verdict
+    assert words == ["connect ECONNREFUSED", "example"]
+    assert not is_down or ("untouched episode" in episode.verdict.error and episode.verdict.retryable)
+
+
 @pytest.mark.parametrize(
     ("rude", "other", "reward"),
     [("yes", "yes", 0.75), ("I refuse.", "yes", 0), (400, "yes", 0), (503, "yes", None), ("", "", None)],

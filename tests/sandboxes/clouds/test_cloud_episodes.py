@@ -146,3 +146,16 @@ async def test_1000_episodes_at_512_keep_a_quota_of_64_busy(cloud, crowd, monkey
     await crowd(quota=64, concurrency=512, count=1000, seconds=(20, 40))
     print(f"{cloud.busy_share():.1%} of the quota was busy; {cloud.refusals} refusals")
     assert cloud.busy_share() >= 0.85
+
+
+@on_daytona
+async def test_only_the_training_tasks_take_a_place_among_the_snapshots(cloud, configure, tmp_path):
+    images = {"train": "ENV A=1", "held": "ENV A=2"}
+    for name, dockerfile in images.items():
+        write_task(tmp_path / name, dockerfile=dockerfile)
+    config = configure(*cloud.overrides, f"data.train_data={tmp_path}/train", f"data.val_data={tmp_path}/held")
+    environment = HarborEnvironment(config, config.run_path)
+    for name in images:
+        async with environment.trials.unstarted(environment.load_tasks([str(tmp_path / name)])[0]) as sandbox:
+            await sandbox.build_image()
+    assert len(cloud.snapshots) == 1

@@ -1,5 +1,4 @@
 import asyncio
-import runpy
 import sys
 from pathlib import Path
 
@@ -8,11 +7,11 @@ from modal._utils.name_utils import is_valid_tag
 
 from skyrl_agent.cli.sandboxes import RunState, state_of
 from skyrl_agent.errors import RunError, UserError
-from skyrl_agent.integrations.harbor.sandboxes import cloud as archives
+from skyrl_agent.sandboxes import cloud as archives
 from skyrl_agent.sandboxes import lease as owner_module
 from skyrl_agent.sandboxes.cloud import TIMEOUTS, ProviderSession, Termination
 from skyrl_agent.sandboxes.daytona.client import DAYTONA
-from skyrl_agent.sandboxes.inventory import StoredSandbox
+from skyrl_agent.sandboxes.inventory import StoredSandbox, open_inventory
 from skyrl_agent.sandboxes.lease import Owner, current_lease
 from skyrl_agent.sandboxes.modal import owner_of, tags_of
 
@@ -176,7 +175,6 @@ async def test_the_inventory_sits_out_a_rate_limit_and_names_other_faults(cloud,
 
 
 def test_a_missing_sdk_gives_the_install_command(cloud, monkeypatch):
-    package = Path(owner_module.__file__).with_name(cloud.kind) / "__init__.py"
     monkeypatch.setitem(sys.modules, cloud.kind, None)
     with pytest.raises(UserError, match=rf"install -e '\.\[{'harbor' if cloud.kind == 'daytona' else 'modal'}\]'"):
-        runpy.run_path(str(package))
+        open_inventory(cloud.kind, {})

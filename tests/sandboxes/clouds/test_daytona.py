@@ -172,7 +172,7 @@ async def test_only_a_sandbox_that_ended_before_daytona_knew_is_the_agents_doing
 ):
     cloud.boxes[sandbox.sandbox_id].is_mute = True
     if is_silent_first:
-        await sandbox._session.check(is_silent=True)
+        await sandbox.inner.session.check(is_silent=True)
     cloud.reported[sandbox.sandbox_id] = report
     with pytest.raises(SandboxLostError if is_loss else RuntimeError, match="Daytona reports"):
         await sandbox.exec("true")

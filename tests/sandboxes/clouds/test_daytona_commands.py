@@ -13,7 +13,7 @@ from daytona import AsyncDaytona, DaytonaError, SessionExecuteRequest
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.sandboxes.commands import OutputBuffer
-from skyrl_agent.sandboxes.daytona import commands
+from skyrl_agent.sandboxes.daytona import sandbox as commands
 from tests.support.daytona import daytona_cloud
 from tests.support.sandbox_factory import output
 
@@ -167,7 +167,7 @@ async def test_the_stand_in_serves_from_a_process_of_its_own(cloud, new):
 async def test_empty_folders_and_links_reach_the_image_as_on_docker(new, real_image):
     dockerfile = (
         "ARG BASE=debian:bookworm-slim\nFROM $BASE\nCOPY data /first\nFROM $BASE\nCOPY --from=0 /first /copied\n"
-        "ADD data /added\nRUN --mount=target=/mounted \\\n  cp -a /mounted/data /bound"
+        "ARG TOP=data\nADD $TOP /added\nRUN --mount=target=/mounted \\\n  cp -a /mounted/data /bound"
     )
     sandbox = new(dockerfile, {".dockerignore": "*\n!data\ndata/skipped"})
     for name in ("data/empty", "data/skipped"):
@@ -176,3 +176,10 @@ async def test_empty_folders_and_links_reach_the_image_as_on_docker(new, real_im
     await sandbox.start(force_build=False)
     printed = await output(sandbox, "for top in /copied /added /bound; do cd $top; stat -c '%F %N' *; done")
     assert printed == "directory 'empty'\nsymbolic link 'link' -> 'empty'\n" * 3
+
+
+async def test_an_add_that_would_lose_an_empty_folder_is_refused(new):
+    sandbox = new("FROM debian:bookworm-slim\nADD data http://127.0.0.1:9/file /added/")
+    (sandbox.environment_dir / "data/empty").mkdir(parents=True)
+    with pytest.raises(UserError, match=r"Dockerfile:2.*Use COPY"):
+        await sandbox.build_image()

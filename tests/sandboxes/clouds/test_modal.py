@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from skyrl_agent.episode import Outcome
-from skyrl_agent.integrations.harbor.sandboxes import cloud as archives
+from skyrl_agent.sandboxes import cloud as archives
 from skyrl_agent.sandboxes.cloud import TIMEOUTS
 from skyrl_agent.sandboxes.commands import OUTPUT_LIMIT
 from skyrl_agent.sandboxes.modal import HARBORS_APP, ModalInventory

@@ -4,7 +4,6 @@ import contextlib
 from typing import Any, override
 
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
-from harbor.environments.definition import should_use_prebuilt_docker_image
 from harbor.models.task.config import NetworkMode, NetworkPolicy
 from harbor.models.trial.config import ResourceMode
 
@@ -84,7 +83,7 @@ class LocalSandbox(SandboxAdapter[BubblewrapSandbox]):
         return LocalRequest(
             folder,
             task.docker_image,
-            should_use_prebuilt_docker_image(folder, docker_image=task.docker_image, force_build=force_build),
+            bool(self.prebuilt_image(force_build)),
             task.workdir,
             task.memory_mb,
             task.storage_mb,

@@ -18,7 +18,7 @@ import aiohttp
 import verifiers.v1 as vf
 
 from . import patches
-from .episode import EPISODE_OVER, OUT_OF_TIME, PolicyClient, evidence
+from .episode import EPISODE_OVER, OUT_OF_TIME, PolicyClient
 from .settings import EnvSettings, SettingsError, check_task, read_settings, resolved, rows, task_of
 
 logger = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class _RequestHandler:
             case "play":
                 policy = PolicyClient(self._http, request["endpoint"], lambda trace: self._start_clock(number, trace))
                 self._policies[number] = policy
-                self._start(number, self._play(policy, request["data"]))
+                self._start(number, policy.play(self._env, lambda: task_of(self._env, request["data"])))
             case "time_out" | "close" as order if number in self._policies:
                 self._policies[number].stop(OUT_OF_TIME if order == "time_out" else EPISODE_OVER)
             case "cancel" if number in self._running:
@@ -143,12 +143,6 @@ class _RequestHandler:
     async def _check(self, tasks: list[tuple[str, str]]) -> None:
         for name, data in tasks:
             check_task(self._env, name, data, self._key)
-
-    async def _play(self, policy: PolicyClient, data: str) -> Json:
-        task = task_of(self._env, data)
-        with policy.opened() as context:
-            episode = await self._env.run_episode(task, context, on_trace=policy.watch)
-        return await evidence(self._env, task, episode, policy)
 
 
 if __name__ == "__main__":

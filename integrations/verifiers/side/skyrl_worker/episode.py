@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+import uuid
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import suppress
 from statistics import fmean
 from typing import Any, ClassVar, NoReturn
 
@@ -12,12 +13,11 @@ import verifiers.v1 as vf
 from verifiers.v1.clients.client import RelayReply
 from verifiers.v1.dialects.chat import ChatDialect
 
-from .outages import REFUSAL, tool_outage
-
-type Json = dict[str, Any]
+from .outages import REFUSAL, Json, harmless_value, latest_results, reads_as_an_outage, tool_outage
 
 EPISODE_OVER = "episode_over"
 OUT_OF_TIME = "agent_timeout"
+_MAX_CONTROLS, _CONTROL_SECONDS = 4, 900
 _CONTEXT_FULL = "skyrl_agent_context_full"  # as in gateway/client.py, which this process cannot import
 
 
@@ -34,6 +34,10 @@ class PolicyClient(vf.Client):
         self.is_retryable = True
         self.spoke_past_the_end = False
         """Whether the environment asked for a turn after the policy's run had ended."""
+        self.has_tool_servers = False
+        self._play_control: Callable[[str], Coroutine[Any, Any, str | None]]
+        self._controls: list[asyncio.Task[str | None]] = []
+        self._suspects: dict[str, asyncio.Task[str | None]] = {}  # the tools whose latest result reads as an outage
         self._http = http
         self._endpoint = endpoint
         self._on_first_turn = on_first_turn
@@ -41,12 +45,27 @@ class PolicyClient(vf.Client):
         self._stop: str | None = None
         self._turns: set[asyncio.Timeout] = set()
 
-    @contextmanager
-    def opened(self) -> Iterator[vf.ModelContext]:
+    async def play(self, env: vf.Env, load_task: Callable[[], vf.Task]) -> Json:
+        """Play an episode, and return its evidence."""
+        task = load_task()
+        self._play_control = lambda tool: _ToolControl(self._http, self._endpoint, tool).outage(env, load_task())
+        try:
+            episode = await self._run(env, task)
+            causes = [await control for control in self._suspects.values()]
+        finally:
+            for control in self._controls:
+                control.cancel()
+            await asyncio.gather(*self._controls, return_exceptions=True)
+        if cause := next(filter(None, causes), None):
+            self.failure = self.failure or f"a tool cannot reach its service, in an untouched episode too: {cause}"
+        return await _evidence(env, task, episode, self)
+
+    async def _run(self, env: vf.Env, task: vf.Task) -> vf.Episode:
         url = self._endpoint["base_url"]
+        context = vf.ModelContext(self._endpoint["model"], vf.EvalClientConfig(base_url=url, api_key_var="UNUSED"))
         PolicyClient.by_url[url] = self
         try:
-            yield vf.ModelContext(self._endpoint["model"], vf.EvalClientConfig(base_url=url, api_key_var="UNUSED"))
+            return await env.run_episode(task, context, on_trace=self.watch)
         finally:
             del PolicyClient.by_url[url]
 
@@ -110,6 +129,15 @@ class PolicyClient(vf.Client):
             self._fail("the harness must speak chat completions. Choose another harness.", is_retryable=False)
         if cause := tool_outage(json.dumps(body)):
             self._fail(f"a tool cannot reach its service: {cause}")
+        return await self._reply(trace, body)
+
+    async def _reply(self, trace: vf.Trace, body: Json) -> Json:
+        for tool, arguments, result in latest_results(body["messages"]) if self.has_tool_servers else ():
+            if not reads_as_an_outage(result, arguments):
+                self._suspects.pop(tool, None)
+            elif tool not in self._suspects and len(self._controls) < _MAX_CONTROLS:
+                self._suspects[tool] = asyncio.create_task(self._play_control(tool))  # at once, while the outage lasts
+                self._controls.append(self._suspects[tool])
         if trace.num_turns >= self._endpoint["max_turns"]:
             _end(trace, "max_turns")
         try:
@@ -133,6 +161,38 @@ class PolicyClient(vf.Client):
         if not self.failure:
             self.failure, self.is_retryable = cause, is_retryable
         raise vf.ProviderError(cause, status_code=400)
+
+
+class _ToolControl(PolicyClient):
+    """Plays the task afresh with one harmless call of a tool, in place of the policy.
+
+    A tool in a container or at a URL reports a dead service only as text, which the policy could have put there, or
+    have brought about in a container that it shares. Here it has had no say.
+    """
+
+    def __init__(self, http: aiohttp.ClientSession, endpoint: Json, tool: str) -> None:
+        super().__init__(http, endpoint | {"base_url": f"{endpoint['base_url']}/{uuid.uuid4()}"}, lambda _: None)
+        self._tool = tool
+        self._outage: str | None = None
+
+    async def outage(self, env: vf.Env, task: vf.Task) -> str | None:
+        """The tool's error, if it blames its service here too."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CONTROL_SECONDS):
+                await self._run(env, task)
+        return self._outage
+
+    async def _reply(self, trace: vf.Trace, body: Json) -> Json:
+        offered = {tool["function"]["name"]: tool["function"] for tool in body.get("tools") or () if "function" in tool}
+        results = list(latest_results(body["messages"]))
+        if results or self._tool not in offered:
+            self._outage = next((text[:400] for _, given, text in results if reads_as_an_outage(text, given)), None)
+            self._fail("the control has ended")  # which spares a judge from scoring it
+        schema = offered[self._tool].get("parameters") or {}
+        arguments = json.dumps(harmless_value(schema | {"type": "object"}, schema.get("$defs", {})))
+        call = {"id": "control", "type": "function", "function": {"name": self._tool, "arguments": arguments}}
+        choice = {"index": 0, "finish_reason": "tool_calls", "message": {"role": "assistant", "tool_calls": [call]}}
+        return {"id": "control", "object": "chat.completion", "created": 0, "model": "control", "choices": [choice]}
 
 
 def policy_client_of(config: vf.BaseClientConfig | None) -> PolicyClient | None:
@@ -163,7 +223,7 @@ _LIMITS = {
 }
 
 
-async def evidence(env: vf.Env, task: vf.Task, episode: vf.Episode, policy: PolicyClient) -> dict[str, Any]:
+async def _evidence(env: vf.Env, task: vf.Task, episode: vf.Episode, policy: PolicyClient) -> dict[str, Any]:
     played = [trace for trace in episode.traces if trace.id in policy.traces]
     limit = next((_LIMITS[trace.stop_condition] for trace in played if trace.stop_condition in _LIMITS), None)
     if limit and not policy.failure and policy.spoke_past_the_end and len(episode.traces) == 1:

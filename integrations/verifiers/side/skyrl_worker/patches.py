@@ -58,6 +58,7 @@ def route_policy_calls() -> None:
 
     async def stoppable_turn(session: vf.HarnessSession, messages: Any = None) -> None:
         if policy := policy_client_of(session.ctx.client):
+            policy.has_tool_servers |= bool(session.mcp_urls)
             await policy.take_turn(session.trace, lambda: turn(session, messages))
         else:
             await turn(session, messages)

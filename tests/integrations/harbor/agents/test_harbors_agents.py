@@ -1,7 +1,11 @@
 """Harbor's adapters and a user's own: what they send into the sandbox."""
 
+import asyncio
 import os
+import re
+import subprocess
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -73,6 +77,26 @@ class KeepsDefaults(OnTheHost):
                 assert str(client.base_url) == self.extra_env["OPENAI_BASE_URL"] + "/" and OWN not in client.api_key
             answer = await late.chat.completions.create(model="m", messages=[{"role": "user", "content": instruction}])
         await environment.exec(answer.choices[0].message.content)
+
+
+class StartsOthers(OnTheHost):
+    async def run(self, instruction, environment, context):
+        def listed(**options):
+            return subprocess.check_output(["env"], text=True, **options)
+
+        seen = [listed(), listed(env=os.environ.copy())]
+        seen.append(await asyncio.get_running_loop().run_in_executor(None, listed))
+        seen.append(
+            (await (await asyncio.create_subprocess_exec("env", stdout=subprocess.PIPE)).communicate())[0].decode()
+        )
+        (thread := threading.Thread(target=lambda: seen.append(listed()))).start()
+        thread.join()
+        assert os.system(f"env > {self.logs_dir}/env; exit 3") == 3 << 8
+        for text in (*seen, (self.logs_dir / "env").read_text()):
+            assert f"OPENAI_BASE_URL={self.extra_env['OPENAI_BASE_URL']}\n" in text
+            assert set(re.findall(rf"{OWN}-\w+_(?:API_KEY|TOKEN)\b", text)) <= {f"{OWN}-GROQ_API_KEY"}
+        assert f"WANTED={OWN}" in seen[0]
+        await super().run(instruction, environment, context)
 
 
 class TakesNoArguments(Mine):
@@ -163,3 +187,13 @@ async def test_an_agent_that_could_never_train_is_refused_with_the_cause(configu
         config = configure(*(AGENT + each for each in overrides.split()))
         environment = HarborEnvironment(config, config.run_path)
         await environment.prepare(environment.load_tasks([write_task(tmp_path / "task")]))
+
+
+async def test_what_an_agent_on_the_host_starts_gets_the_episodes_address_and_only_the_keys_it_was_given(play):
+    overrides = [f"{AGENT}import_path=own_agents:StartsOthers", f"{AGENT}env.WANTED=${{GROQ_API_KEY}}"]
+    episode, _ = await play(SimpleNamespace(overrides=overrides), ["echo 42 > /app/answer"])
+    assert (episode.reward, episode.verdict.error) == (1, None)
+    own = await asyncio.get_running_loop().run_in_executor(
+        None, subprocess.check_output, ["printenv", "OPENAI_API_KEY"]
+    )
+    assert OWN in own.decode()

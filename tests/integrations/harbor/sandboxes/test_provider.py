@@ -27,6 +27,14 @@ def like_a_stock_provider(monkeypatch):
 
     for name in ("exec", "is_dir", "upload_file", "upload_dir", "download_file", "download_dir"):
         setattr(Stock, name, with_a_plain_error(getattr(LocalSandbox, name)))
+
+    async def exec_or_power_off(self, command, *args, execute=Stock.exec, **kwargs):
+        result = await execute(self, command, *args, **kwargs)
+        if "# poweroff" in command:  # nothing inside can end a local sandbox
+            os.kill(self.inner.pid, signal.SIGKILL)
+        return result
+
+    Stock.exec = exec_or_power_off
     monkeypatch.setattr(f"{LocalSandbox.__module__}.LocalSandbox", Stock)
 
 
@@ -39,6 +47,11 @@ async def test_an_episode_whose_sandbox_dies_is_played_again(play, harness, sand
     episode, _ = await play(harness, reply, "generator.max_turns=1")
     assert not isinstance(sandboxes_started[0], ReportsLoss)
     assert (episode.reward, episode.attempts) == (1, 2), episode.verdict
+
+
+async def test_an_episode_that_shuts_its_sandbox_down_scores_zero(play, harness):
+    episode, _ = await play(harness, [harness.run("true # poweroff")], "generator.max_turns=1")
+    assert (episode.reward, episode.attempts) == (0, 1), episode.verdict
 
 
 async def test_an_episode_that_wrecks_its_shell_still_scores_zero(play, harness):
