@@ -48,28 +48,60 @@ find_uv() {
   fi
 }
 
-create_environment() {
-  local python
-  # pyenv hides the versions that are not selected. With none on the machine, uv downloads one.
-  for python in "$(command -v python3.12 || true)" "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.12*/bin/python 3.12; do
-    if [ "$python" = 3.12 ] || "$python" -c "" 2> /dev/null; then break; fi
+# Prints a Python of version $1, or else the version, which has uv download one.
+find_python() {
+  local python hidden=("${PYENV_ROOT:-$HOME/.pyenv}/versions/$1"*/bin/python) # pyenv shows only the selected versions
+  for python in "$ROOT/.tools/python$1/bin/python" "$(command -v "python$1" || true)" "${hidden[@]}" "$1"; do
+    if [ "$python" = "$1" ] || "$python" -c "" 2> /dev/null; then break; fi
   done
+  echo "$python"
+}
+
+# Installs packages from conda-forge into the folder $1. It needs no root and no conda.
+install_from_conda_forge() {
+  "$UV" run --quiet --no-project --isolated --python "$(find_python 3.12)" --with py-rattler==0.30.0 python - "$@" << 'END'
+import asyncio, os, sys
+import rattler
+
+async def install(target, *wanted):
+    packages = await rattler.solve(["conda-forge"], wanted, virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(packages, target, show_progress=False)
+
+asyncio.run(install(*sys.argv[1:]))
+os._exit(0)  # its threads can crash an interpreter that is shutting down
+END
+}
+
+# For the tests, which spend much of their time on imports. conda-forge's build takes a fifth less than pyenv's.
+install_optimized_python() {
+  local target=$ROOT/.tools/python$1
+  [ ! -e "$target/.whole" ] || return 0
+  say "installing Python $1 into .tools, for the tests"
+  rm -rf "$target"
+  install_from_conda_forge "$target" "python $1.*"
+  touch "$target/.whole"
+}
+
+create_environment() {
   say "creating a Python 3.12 environment in .venv"
-  "$UV" venv --quiet --python "$python" "$VENV" || {
+  "$UV" venv --quiet --python "$(find_python 3.12)" "$VENV" || {
     say "found no Python 3.12 and could not download one. Install it, then run this again."
     exit 1
   }
 }
 
+install_sandbox_programs() {
+  [ "$(uname -s)" = Linux ] || return 0 # elsewhere there is no local sandbox, and skyrl-agent says what to use
+  install_programs bwrap:bubblewrap tmux:tmux nsenter:util-linux
+  # Only real images need these, so the quick start goes on without them.
+  (install_programs slirp4netns:slirp4netns ip:iproute2 newuidmap:uidmap) ||
+    say "going on without them: only tasks with an image of their own need them"
+}
+
 # The arguments are extras of the package, `dev` for the tools of the tests, or `bench` for the benchmarks' peers.
 set_up() {
   local stamp part buildah='' wanted=() is_whole=true
-  if [ "$(uname -s)" = Linux ]; then # elsewhere there is no local sandbox, and skyrl-agent says what to use
-    install_programs bwrap:bubblewrap tmux:tmux nsenter:util-linux
-    # Only real images need these, so the quick start goes on without them.
-    (install_programs slirp4netns:slirp4netns ip:iproute2 newuidmap:uidmap) ||
-      say "going on without them: only tasks with an image of their own need them"
-  fi
+  install_sandbox_programs
   stamp=$VENV/.installed-$({ cat "$ROOT/pyproject.toml" "$ROOT/constraints.txt"; echo "$ROOT"; } | cksum | cut -d' ' -f1)
   for part in core "$@"; do
     [ -e "$stamp-$part" ] || is_whole=false
@@ -87,7 +119,8 @@ set_up() {
     buildah=$!
   fi
   say "installing the Python packages (a few GB, the first time)"
-  (cd "$ROOT" && "$UV" pip install --quiet --python .venv --compile-bytecode -c constraints.txt "${wanted[@]}")
+  UV_COMPILE_BYTECODE=${UV_COMPILE_BYTECODE:-1} "$UV" --directory "$ROOT" pip install --quiet --python .venv \
+    -c constraints.txt "${wanted[@]}"
   [ -z "$buildah" ] || wait "$buildah"
   for part in core "$@"; do touch "$stamp-$part"; done
 }
