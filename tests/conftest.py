@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -9,7 +10,11 @@ from skyrl_agent.system.process import quiet_dependencies
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # threads that outnumber the cores spin, and take many times longer
-os.environ.setdefault("SKYRL_AGENT_SIDE_ENVIRONMENTS", str(Path(__file__).parents[1] / ".tools" / "side-environments"))
+TOOLS = Path(__file__).parents[1] / ".tools"
+os.environ.setdefault("SKYRL_AGENT_SIDE_ENVIRONMENTS", str(TOOLS / "side-environments"))
+os.environ.setdefault("VLLM_CACHE_ROOT", str(TOOLS / "vllm-cpu/cache"))  # or each server inspects its model anew
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors: page faults are slow in a VM
+gc.set_threshold(20_000)  # with torch and litellm imported, a full collection takes half a second
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored, and tests send Ctrl-C
 quiet_dependencies()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -24,28 +29,20 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    from tests.support.scheduling import position
+
     if not config.getoption("--long"):
         long = [item for item in items if item.get_closest_marker("long")]
         config.hook.pytest_deselected(items=long)
         items[:] = [item for item in items if item not in long]
-    # The whole runs go first, so that no worker begins one when the others are nearly done.
-    slowest = ("test_cluster_runs.py", "test_learning.py", "test_forgery.py")
-    items.sort(key=lambda item: item.path.name not in slowest)
+    items.sort(key=position)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
-    """A file at a time, but one worker gets all that share a Ray cluster or a vLLM server, which are slow to start."""
-    from xdist.scheduler import LoadFileScheduling
+    from tests.support.scheduling import GroupScheduling
 
-    shared = {"tests/cluster/": "ray", "tests/inference/vllm/": "vllm", "tests/training/test_teacher.py": "vllm"}
-    shared["tests/integrations/verifiers/"] = "verifiers"  # a second worker would reinstall what the first is using
-
-    class Scheduling(LoadFileScheduling):
-        def _split_scope(self, nodeid):
-            return next((shared[folder] for folder in shared if nodeid.startswith(folder)), nodeid.partition("::")[0])
-
-    return Scheduling(config, log)
+    return GroupScheduling(config, log)
 
 
 def pytest_runtest_setup(item):
@@ -89,6 +86,26 @@ def tiny_model_dir(tmp_path_factory):
     tiny_model("qwen3").save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def configure_tiny(tmp_path, tiny_model_dir):
+    """Gives `configure_tiny(*overrides)`, the config of a run of four steps with the tiny model and no sandbox."""
+    from skyrl_agent.config import load_config
+
+    (tmp_path / "tiny.yaml").write_text(f"""
+        run_dir: {tmp_path}/run
+        environment: {{env_class: "tests.support.episodes:LetterEnvironment"}}
+        data: {{train_data: "train:4", val_data: "val:2"}}
+        trainer:
+          policy: {{model: {{path: {tiny_model_dir}}}, optimizer_config: {{lr: 0.01}}}}
+          algorithm: {{max_seq_len: 64}}
+          train_batch_size: 2
+          epochs: 2
+        generator:
+          eval_sampling_params: {{max_generate_length: 1}}
+    """)
+    return lambda *overrides: load_config(tmp_path / "tiny.yaml", overrides)
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from skyrl_agent.config import dump_config, load_config
 from skyrl_agent.errors import UserError
@@ -11,33 +10,10 @@ from skyrl_agent.jobs.preflight import algorithm_problems
 from skyrl_agent.train import train_async as train
 from tests.support.command import metrics_of
 from tests.support.models import tiny_model, tiny_tokenizer
+from tests.support.training import exported_weights
 
 ESTIMATOR, LOSS = "trainer.algorithm.advantage_estimator=", "trainer.algorithm.policy_loss_type="
-
-
-@pytest.fixture
-def configure(tmp_path, tiny_model_dir):
-    (tmp_path / "tiny.yaml").write_text(f"""
-        run_dir: {tmp_path}/run
-        environment: {{env_class: "tests.support.episodes:LetterEnvironment"}}
-        data: {{train_data: "train:4", val_data: "val:2"}}
-        trainer:
-          policy: {{model: {{path: {tiny_model_dir}}}, optimizer_config: {{lr: 0.01}}}}
-          algorithm: {{max_seq_len: 64}}
-          train_batch_size: 2
-          epochs: 2
-        generator:
-          eval_sampling_params: {{max_generate_length: 1}}
-    """)
-    return lambda *overrides: load_config(tmp_path / "tiny.yaml", overrides)
-
-
-def by_first_token(episode):
-    return next(episode.tree.replies()).token_ids[0] / 272
-
-
-def weights(result):
-    return AutoModelForCausalLM.from_pretrained(result.model).state_dict()
+SHAPING, BY_FIRST_TOKEN = "trainer.algorithm.reward_shaping=", "tests.support.episodes:by_first_token"
 
 
 @pytest.mark.parametrize(
@@ -95,9 +71,9 @@ def test_a_stored_config_reloads_and_another_algorithm_leaves_its_keys_behind(tm
 
 
 @pytest.mark.parametrize("role", ["critic", "teacher"])
-async def test_a_model_that_cannot_read_the_policys_tokens_is_refused(configure, tmp_path, role):
+async def test_a_model_that_cannot_read_the_policys_tokens_is_refused(configure_tiny, tmp_path, role):
     path, tokenizer = tmp_path / "other", tiny_tokenizer.__wrapped__()
-    config = configure(f"trainer.{role}.model.path={path}", ESTIMATOR + ("gae" if role == "critic" else "none"))
+    config = configure_tiny(f"trainer.{role}.model.path={path}", ESTIMATOR + ("gae" if role == "critic" else "none"))
     assert await algorithm_problems(config, None) == [
         f"trainer.{role}.model.path: there is no folder {path}. Give a model folder or a hub name."
     ]
@@ -111,16 +87,16 @@ async def test_a_model_that_cannot_read_the_policys_tokens_is_refused(configure,
 
 
 async def test_a_ppo_run_with_a_teacher_resumes_exactly_and_its_checkpoint_evaluates(
-    configure, tiny_model_dir, tmp_path
+    configure_tiny, tiny_model_dir, tmp_path
 ):
     keys = [ESTIMATOR + "gae", *(f"trainer.{role}.model.path={tiny_model_dir}" for role in ("critic", "teacher"))]
     keys += ["generator.n_samples_per_prompt=1", "generator.sampling_params.max_generate_length=3", "data.val_data=[]"]
     keys += ["trainer.policy_mini_batch_size=1", "trainer.policy.optimizer_config.num_warmup_steps=4"]
-    keys += [f"trainer.algorithm.reward_shaping={__name__}:by_first_token"]
-    whole = await train(configure(*keys, f"run_dir={tmp_path}/whole"))
-    await train(configure(*keys, "trainer.max_steps=3"))
-    resumed = await train(configure(*keys))
-    torch.testing.assert_close(weights(resumed), weights(whole), atol=0, rtol=0)
+    keys += [SHAPING + BY_FIRST_TOKEN]
+    whole = await train(configure_tiny(*keys, f"run_dir={tmp_path}/whole"))
+    await train(configure_tiny(*keys, "trainer.max_steps=3"))
+    resumed = await train(configure_tiny(*keys))
+    torch.testing.assert_close(exported_weights(resumed), exported_weights(whole), atol=0, rtol=0)
     rows = [[row for row in metrics_of(result.run_dir) if row["step"]] for result in (whole, resumed)]
     assert rows[0][-1]["critic/loss"] == rows[1][-1]["critic/loss"] > 0
     assert [row["policy/lr"] for row in rows[1]] == [0.005, 0.01, 0.01, 0.01]
@@ -128,7 +104,7 @@ async def test_a_ppo_run_with_a_teacher_resumes_exactly_and_its_checkpoint_evalu
 
     checkpoint = f"trainer.policy.model.path={resumed.run_dir}/checkpoints/global_step_4"
     evaluated = await evaluate(
-        configure(checkpoint, f"run_dir={tmp_path}/eval", "generator.eval_n_samples_per_prompt=1")
+        configure_tiny(checkpoint, f"run_dir={tmp_path}/eval", "generator.eval_n_samples_per_prompt=1")
     )
     assert metrics_of(evaluated.run_dir)[0]["eval/episodes"] == 2
 
@@ -138,11 +114,10 @@ def nothing():
 
 
 @pytest.mark.parametrize("signal", ["none", "shaping", "teacher"])
-async def test_equal_rewards_are_warned_of_only_if_nothing_else_teaches(configure, tiny_model_dir, caplog, signal):
-    shaping = {"shaping": "by_first_token"}.get(signal, "nothing")
-    overrides = [f"trainer.algorithm.reward_shaping=tests.test_algorithm_runs:{shaping}", "data.val_data=[]"]
+async def test_equal_rewards_are_warned_of_only_if_nothing_else_teaches(configure_tiny, tiny_model_dir, caplog, signal):
+    overrides = [SHAPING + (BY_FIRST_TOKEN if signal == "shaping" else f"{__name__}:nothing"), "data.val_data=[]"]
     overrides += [f"trainer.teacher.model.path={tiny_model_dir}"] * (signal == "teacher")
     overrides += ["generator.sampling_params.max_generate_length=2"]
     for last_step in (1, 2):  # the count of idle steps outlasts a resume
-        await train(configure(*overrides, f"trainer.max_steps={last_step}"))
+        await train(configure_tiny(*overrides, f"trainer.max_steps={last_step}"))
     assert ("Nothing was learnt in steps 1 to 2" in caplog.text) == (signal == "none")

@@ -3,13 +3,13 @@
 import asyncio
 import json
 import shutil
+from functools import partial
 
 import pyarrow.parquet as pq
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
-from skyrl_agent.config import load_config
 from skyrl_agent.errors import UserError
 from skyrl_agent.evaluate import evaluate_async as evaluate
 from skyrl_agent.rollout.progress import Progress
@@ -17,27 +17,14 @@ from skyrl_agent.runs.episodes import read_episodes
 from skyrl_agent.train import train_async as train
 from skyrl_agent.training.trainer import Trainer
 from tests.support.command import metrics_of
+from tests.support.training import exported_weights
 
 
 @pytest.fixture
-def configure(tmp_path, tiny_model_dir):
-    (tmp_path / "tiny.yaml").write_text(f"""
-        run_dir: {tmp_path}/run
-        environment: {{env_class: "tests.support.episodes:LetterEnvironment"}}
-        data: {{train_data: "train:4", val_data: "val:2"}}
-        trainer:
-          policy: {{model: {{path: {tiny_model_dir}}}, optimizer_config: {{lr: 0.01}}}}
-          algorithm: {{max_seq_len: 64}}
-          train_batch_size: 2
-          epochs: 2
-          eval_interval: 3
-        generator:
-          n_samples_per_prompt: 24
-          eval_n_samples_per_prompt: 16
-          sampling_params: {{temperature: 0.7, max_generate_length: 1}}
-          eval_sampling_params: {{temperature: 0.7}}
-    """)
-    return lambda *overrides: load_config(tmp_path / "tiny.yaml", overrides)
+def configure(configure_tiny):
+    sizes = ["trainer.eval_interval=3", "generator.n_samples_per_prompt=24", "generator.eval_n_samples_per_prompt=16"]
+    sampling = ["generator.sampling_params.temperature=0.7", "generator.sampling_params.max_generate_length=1"]
+    return partial(configure_tiny, *sizes, *sampling, "generator.eval_sampling_params.temperature=0.7")
 
 
 class Watcher(Progress):
@@ -48,10 +35,6 @@ class Watcher(Progress):
         self.batches.append((step, phase))
         if (step, phase) == self._cancel_at:
             asyncio.current_task().cancel()
-
-
-def weights(result):
-    return AutoModelForCausalLM.from_pretrained(result.model).state_dict()
 
 
 def sampled(evaluation):
@@ -107,7 +90,7 @@ async def test_a_resumed_run_ends_as_one_that_was_never_stopped(configure, tmp_p
     assert watcher.batches == replayed
     assert [row.get("reward/mean") for row in resumed.metrics] == [row.get("reward/mean") for row in whole.metrics]
     assert pq.read_table(resumed.run_dir / "episodes").num_rows == pq.read_table(whole.run_dir / "episodes").num_rows
-    torch.testing.assert_close(weights(resumed), weights(whole), atol=1e-3, rtol=0)
+    torch.testing.assert_close(exported_weights(resumed), exported_weights(whole), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("stop", ["cancel", "error"])
@@ -128,7 +111,7 @@ async def test_a_stop_just_after_an_update_loses_no_step_and_the_model_can_be_ha
     result = await train(configure("trainer.max_steps=2"), watcher := Watcher())
     assert watcher.batches == [(2, "eval")]
     assert result.model.endswith("global_step_2")
-    assert weights(result)
+    assert exported_weights(result)
 
 
 async def test_steps_after_the_last_checkpoint_are_played_again_and_recorded_once(configure):
@@ -187,7 +170,7 @@ async def test_a_run_starts_from_another_runs_checkpoint(configure, tmp_path):
     second = await train(configure(*branch, frozen, "trainer.max_steps=3"))
     assert first.model == f"{tmp_path}/exports/global_step_1"
     assert [row["step"] for row in second.metrics] == [1, 2, 3]
-    torch.testing.assert_close(weights(second), weights(first), atol=0, rtol=0)
+    torch.testing.assert_close(exported_weights(second), exported_weights(first), atol=0, rtol=0)
 
 
 async def test_two_runs_cannot_share_a_folder(configure):

@@ -42,6 +42,11 @@ async def ask(endpoint, messages, **fields):
         return await client.post(f"{endpoint.base_url}/chat/completions", json={"messages": messages, **fields})
 
 
+def by_first_token(episode):
+    """A shaping term that differs between the tiny model's episodes."""
+    return next(episode.tree.replies()).token_ids[0] / 272
+
+
 class LetterEnvironment:
     """Rewards a reply that starts with a letter. A source is a prefix and a count, such as `train:4`."""
 

@@ -146,3 +146,9 @@ async def step_on_samples(trainer, engine, prompt, **sampling):
     for tree, reply in zip(trees, replies, strict=True):
         tree.add_sampled(tree.insert(ROOT, prompt), reply.token_ids, reply.logprobs, reply.versions)
     return await trainer.update([group(*(episode(number % 2, tree) for number, tree in enumerate(trees)))])
+
+
+def exported_weights(result):
+    from transformers import AutoModelForCausalLM  # not above, since each rank imports this module
+
+    return AutoModelForCausalLM.from_pretrained(result.model).state_dict()
