@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
+from skyrl_agent.cli.main import app
 from tests.support.command import PROGRAM, metrics_of, run
 from tests.support.tasks import write_task
 
@@ -62,13 +64,15 @@ def test_tasks_list_gives_json_to_programs_and_plain_text_to_people(tmp_path):
     assert run("tasks", "list", tmp_path).stdout == "a  Clear \\x1b[2J the [bold]screen\n1 task\n"
 
 
-def test_doctor_passes_here_and_reports_every_problem_at_once(tmp_path):
+def test_doctor_passes_here_and_reports_every_problem_at_once(tmp_path, monkeypatch):
     report = run("doctor", cwd=tmp_path).stdout
     assert all(each in report for each in ("24 training and 16 held-out tasks", "of memory", "checkpoint(s) of 1.6 GB"))
     assert list(tmp_path.iterdir()) == []
     (tmp_path / "file").touch()
     wrong = ["data.train_data=missing", "trainer.policy.model.path=./model", "run_dir=file/run"]
-    assert run("doctor", "quickstart", *wrong, cwd=tmp_path, expect=1).stdout.count("PROBLEM") == 3
+    monkeypatch.chdir(tmp_path)
+    done = CliRunner().invoke(app, ["doctor", "quickstart", *wrong])  # here, where torch is imported already
+    assert (done.exit_code, done.stdout.count("PROBLEM")) == (1, 3)
 
 
 def tiny_run(tiny_model_dir, tasks):

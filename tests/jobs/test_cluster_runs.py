@@ -21,7 +21,7 @@ from skyrl_agent.train import train_async as train
 from tests.support.command import PROGRAM, REPOSITORY, metrics_of
 from tests.support.isolated import isolated, network
 from tests.support.models import REAL_MODEL, flat_logprobs
-from tests.support.vllm import VLLM_PYTHON, save_tied_model
+from tests.support.vllm import VLLM_PYTHON, save_tied_model, tied_model
 
 pytestmark = pytest.mark.timeout(1500)
 
@@ -48,15 +48,32 @@ def assert_trained_in_step_with_the_engine(run_dir, first_model, steps):
     assert (load_file(export)[name] != first_model.get_parameter(name)).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("engine", ["vllm", pytest.param("embedded", marks=pytest.mark.long)])
+def test_the_quick_start_trains_a_tiny_model_on_two_ranks_with_vllm(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    settings = [f"trainer.policy.model.path={save_tied_model(tmp_path / 'model')}", "trainer.bf16=false"]
+    settings += ["generator.n_samples_per_prompt=2", "generator.sampling_params.max_generate_length=8"]
+    # This model solves nothing, so its first token is what it learns from.
+    settings += ["trainer.algorithm.reward_shaping=tests.support.episodes:by_first_token"]
+    assert_trains_on_two_ranks(
+        tmp_path / "run", tied_model(), *settings, "trainer.policy.optimizer_config.lr=0.003", *VLLM
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("engine", ["vllm", "embedded"])
 def test_the_real_model_trains_on_two_ranks(engine, first_model, tmp_path):
+    assert_trains_on_two_ranks(tmp_path, first_model, *(VLLM if engine == "vllm" else []))
+
+
+def assert_trains_on_two_ranks(run_dir, first_model, *settings):
     sizes = ["trainer.max_steps=3", "trainer.train_batch_size=3", "data.val_data=[]", EXACT]
-    placement = ["trainer.placement.policy_num_gpus_per_node=2", *(VLLM if engine == "vllm" else [])]
-    subprocess.run(isolated([PROGRAM, "train", "quickstart", f"run_dir={tmp_path}", *sizes, *placement]), check=True)
-    assert_trained_in_step_with_the_engine(tmp_path, first_model, steps=3)
+    command = [PROGRAM, "train", "quickstart", f"run_dir={run_dir}", "trainer.placement.policy_num_gpus_per_node=2"]
+    subprocess.run(isolated([*command, *sizes, *settings]), check=True)
+    assert_trained_in_step_with_the_engine(run_dir, first_model, steps=3)
 
     # The check could fail: an engine that had kept the first weights would be far off.
-    trees = [episode.tree for episode in read_episodes(tmp_path / "episodes/step_000003_train.parquet")]
+    trees = [episode.tree for episode in read_episodes(run_dir / "episodes/step_000003_train.parquet")]
     tree, reply = trees[0], next(trees[0].replies())
     stale = flat_logprobs(first_model, tree.token_ids(reply.parent), reply.token_ids)
     assert (stale - torch.tensor(reply.logprobs)).abs().mean() > 1e-3

@@ -124,9 +124,9 @@ async def test_an_engine_error_in_mid_episode_is_not_a_zero(play, harness):
 
 @pytest.mark.parametrize("harness", ["text", "json"], indirect=True)
 async def test_a_gateway_that_cannot_be_reached_in_mid_episode_is_not_a_zero(play, harness, monkeypatch):
-    from harbor.llms.lite_llm import LiteLLM
+    from skyrl_agent.integrations.harbor.agents.terminus import GatewayLLM
 
-    monkeypatch.setattr(LiteLLM.call.retry, "sleep", lambda _: asyncio.sleep(0))
+    monkeypatch.setattr(GatewayLLM._post.retry, "sleep", lambda _: asyncio.sleep(0))
     gateways = []
 
     def script(*_):

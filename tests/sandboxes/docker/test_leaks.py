@@ -59,15 +59,14 @@ def parts(engine, owner):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.long)])
 async def test_a_killed_runs_next_start_reaps_its_orphans_and_a_signal_leaves_none(
-    sandboxes, docker_engine, tiny_model_dir, tmp_path, number
+    sandboxes, docker_engine, tmp_path, number
 ):
     waits = "#!/bin/bash\nuntil [ -e /go ]; do sleep 0.1; done; echo 0 > /logs/verifier/reward.txt\n"
-    task = write_task(tmp_path / "task", test=waits)
+    task = write_task(tmp_path / "task", test=waits, more={"solution/solve.sh": "#!/bin/bash\n"})
     (tmp_path / "recipe.yaml").write_text(f"""
         run_dir: {tmp_path}/evaluation
         data: {{val_data: {task}}}
-        trainer: {{policy: {{model: {{path: {tiny_model_dir}}}}}, algorithm: {{max_seq_len: 400}}}}
-        generator: {{max_turns: 1, eval_n_samples_per_prompt: 2, sampling_params: {{max_generate_length: 2}}}}
+        generator: {{max_turns: 1, eval_n_samples_per_prompt: 2}}
         harbor_trial_config:
           environment: {{type: docker, kwargs: {{default_memory_mb: 128}}}}
           agent: {{name: mini-swe-agent, kwargs: {{mode: text, system_template: a, instance_template: b}}}}
@@ -83,7 +82,8 @@ async def test_a_killed_runs_next_start_reaps_its_orphans_and_a_signal_leaves_no
 
     @contextmanager
     def running_two(earlier):
-        with subprocess.Popen([PROGRAM, "eval", tmp_path / "recipe.yaml"], stdout=subprocess.DEVNULL) as process:
+        command = [PROGRAM, "eval", tmp_path / "recipe.yaml", "--endpoint", "solutions"]  # which loads no model
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
             try:
                 (preflights,) = new_containers(process, earlier, 1)
                 make_folders(docker_engine.api, preflights, {"/go": 0o755})
