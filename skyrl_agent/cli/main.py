@@ -14,6 +14,7 @@ import typer
 from skyrl_agent.cli import sandboxes, tasks
 from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.system.installation import expanded
+from skyrl_agent.system.process import defer_full_collections
 from skyrl_agent.system.terminal import guarded_output, printable
 
 if TYPE_CHECKING:
@@ -182,6 +183,7 @@ def doctor(
 
 
 def main() -> None:
+    defer_full_collections()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # under an ASCII locale
     with guarded_output():

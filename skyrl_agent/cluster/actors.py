@@ -23,7 +23,7 @@ from skyrl_agent.cluster import patches
 from skyrl_agent.cluster.layout import Node
 from skyrl_agent.errors import ProviderBusyError, RunError, UserError
 from skyrl_agent.rollout.environment import AgentCrashError
-from skyrl_agent.system.process import bypass_proxies, quiet_dependencies
+from skyrl_agent.system.process import bypass_proxies, defer_full_collections, quiet_dependencies
 from skyrl_agent.system.redaction import redact
 
 logger = logging.getLogger(__name__)
@@ -103,6 +103,7 @@ class DriverContext:
         for name, value in self.variables.items():
             os.environ.setdefault(name, value)
         quiet_dependencies()
+        defer_full_collections()
         bypass_proxies(self.driver_address)
 
 

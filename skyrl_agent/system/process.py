@@ -1,6 +1,7 @@
 """Sets this process up: the switches that dependencies read, the limit on open files, and its signals."""
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -27,6 +28,15 @@ def quiet_dependencies() -> None:
     for name, value in _SWITCHES.items():
         os.environ.setdefault(name, value)
     bypass_proxies("127.0.0.1")
+
+
+def defer_full_collections() -> None:
+    """Have the garbage collector scan all objects less often, in a process of our own.
+
+    torch and litellm import a million objects that never die, and by default it scans them a dozen times meanwhile.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 200)
 
 
 def hide_loading_bars() -> None:
