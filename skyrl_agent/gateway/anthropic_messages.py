@@ -10,8 +10,19 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from skyrl_agent.episode import Message
+from skyrl_agent.gateway.fields import read
 from skyrl_agent.gateway.session import BaseSession, ContextOverflowError, Reply, SessionClosedError
-from skyrl_agent.gateway.wire import Json, SentItems, Stream, function_tool, read, reading, unservable_tool
+from skyrl_agent.gateway.wire import (
+    Answer,
+    Json,
+    SentItems,
+    Stream,
+    ToolChoice,
+    function_tool,
+    reading,
+    typed_event,
+    unservable_tool,
+)
 from skyrl_agent.models.messages import InvalidRequestError, arguments_object
 
 # Claude Code opens its system prompt with this line. It differs in each request, so every turn would branch.
@@ -21,44 +32,35 @@ _SIGNATURE = "unsigned"
 
 
 class _MessagesRequest(BaseModel):
-    """The fields of a request that we read. Sampling settings and token limits are the run's."""
-
     messages: list[Json] = Field(min_length=1)
     system: str | list[Json] | None = None
     tools: list[Json] | None = None
+    tool_choice: Json | None = None
     stop_sequences: list[str] | None = None
     thinking: Json | None = None
-    mcp_servers: list[Json] | None = None
+    context_management: Json | None = None
     stream: bool | None = None
 
 
-async def answer(session: BaseSession, body: bytes, model: str) -> Json | Stream:
+def answer(session: BaseSession, body: bytes, model: str) -> Answer:
     request = read(_MessagesRequest, body)
     messages, tools = _messages(request, session.sent), _tools(request)
     if messages[-1]["role"] == "assistant":
         raise InvalidRequestError("a reply cannot be prefilled; end the messages with a user's")
-    reply = await session.reply(messages, tools, [text for text in request.stop_sequences or () if text])
-    session.sent.keep_calls(reply.message)
-    stop_reason = _stop_reason(reply)
-    message = {
-        "id": f"msg_{secrets.token_hex(12)}",
-        "type": "message",
-        "role": "assistant",
-        "model": model,
-        "content": _content(reply.message, shows_thinking=(request.thinking or {}).get("type") != "disabled"),
-        "stop_reason": stop_reason,
-        "stop_sequence": reply.stop_text if stop_reason == "stop_sequence" else None,
-        "usage": {
-            "input_tokens": reply.prompt_tokens,
-            "output_tokens": reply.reply_tokens,
-            "cache_creation_input_tokens": 0,
-            "cache_read_input_tokens": 0,
-        },
-    }
-    return Stream.of_typed(_events(message)) if request.stream else message
+    stop, choice = [text for text in request.stop_sequences or () if text], _tool_choice(request, tools)
+
+    async def respond() -> Json:
+        reply = await session.reply(messages, tools, stop, choice=choice)
+        session.sent.keep_calls(reply.message)
+        return _message(reply, model, shows_thinking=(request.thinking or {}).get("type") != "disabled")
+
+    stream = Stream(
+        opening=(), heartbeat={"type": "ping"}, events=_events, failure=lambda body: [body], encode=typed_event
+    )
+    return Answer(respond, stream if request.stream else None)
 
 
-async def count_tokens(session: BaseSession, body: bytes, model: str) -> Json:
+def count_tokens(session: BaseSession, body: bytes) -> Json:
     request = read(_MessagesRequest, body)
     return {"input_tokens": session.count_tokens(_messages(request, session.sent), _tools(request))}
 
@@ -73,8 +75,6 @@ def refusal(error: Exception) -> Json:
 
 
 def _tools(request: _MessagesRequest) -> list[Json]:
-    if request.mcp_servers:
-        raise unservable_tool("mcp_servers")
     tools = []
     for index, tool in enumerate(request.tools or ()):
         with reading(f"tools.{index}"):
@@ -84,14 +84,34 @@ def _tools(request: _MessagesRequest) -> list[Json]:
     return tools
 
 
+def _tool_choice(request: _MessagesRequest, tools: list[Json]) -> ToolChoice:
+    given = request.tool_choice or {"type": "auto"}
+    with reading("tool_choice"):
+        mode = "required" if given["type"] in ("any", "tool") else given["type"]
+        name = given["name"] if given["type"] == "tool" else None
+        return ToolChoice.of(mode, name, tools, is_parallel=not given.get("disable_parallel_tool_use"))
+
+
 def _messages(request: _MessagesRequest, sent: SentItems) -> list[Message]:
+    with reading("context_management"):
+        for edit in (request.context_management or {}).get("edits") or ():
+            if not edit["type"].startswith("clear_thinking"):  # Claude Code sends it unasked; keep_reasoning decides
+                raise InvalidRequestError(f"{edit['type']} is not supported: the gateway never shortens a conversation")
     with reading("system"):
         system = "".join(_BILLING_HEADER.sub("", _text([block])) for block in _blocks(request.system))
     messages: list[Message] = [{"role": "system", "content": system}] if system else []
+    reply: list[Json] = []  # the API takes assistant messages in a row as one
     for index, message in enumerate(request.messages):
         with reading(f"messages.{index}"):
             role, blocks = message["role"], _blocks(message["content"])
-            messages += [_reply(blocks, sent)] if role == "assistant" else _observations(role, blocks)
+            if role == "assistant":
+                if reply:
+                    messages.pop()
+                reply += blocks
+                messages.append(_reply(reply, sent))
+            else:
+                messages += _observations(role, blocks)
+                reply = []
     return messages
 
 
@@ -132,9 +152,29 @@ def _blocks(content: Any) -> list[Json]:
 
 def _text(blocks: list[Json]) -> str:
     for block in blocks:
-        if block["type"] != "text":
+        if block["type"] not in ("text", "tool_reference"):
             raise InvalidRequestError(f"content must be text; blocks of type {block['type']!r} are not supported")
-    return "".join(block["text"] for block in blocks)
+    # A search for tools answers with references. Every tool is in the prompt already, so the name is enough.
+    return "".join(block["text"] if block["type"] == "text" else block["tool_name"] + "\n" for block in blocks)
+
+
+def _message(reply: Reply, model: str, *, shows_thinking: bool) -> Json:
+    stop_reason = _stop_reason(reply)
+    return {
+        "id": f"msg_{secrets.token_hex(12)}",
+        "type": "message",
+        "role": "assistant",
+        "model": model,
+        "content": _content(reply.message, shows_thinking=shows_thinking),
+        "stop_reason": stop_reason,
+        "stop_sequence": reply.stop_text if stop_reason == "stop_sequence" else None,
+        "usage": {
+            "input_tokens": reply.prompt_tokens,
+            "output_tokens": reply.reply_tokens,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": 0,
+        },
+    }
 
 
 def _stop_reason(reply: Reply) -> str:

@@ -5,13 +5,25 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from pydantic import BaseModel
 
 from skyrl_agent.episode import Message
+from skyrl_agent.gateway.fields import read
 from skyrl_agent.gateway.session import BaseSession, Reply
-from skyrl_agent.gateway.wire import Json, SentItems, Stream, function_tool, read, reading, unservable_tool
+from skyrl_agent.gateway.wire import (
+    Answer,
+    Json,
+    SentItems,
+    Stream,
+    ToolChoice,
+    function_tool,
+    reading,
+    typed_event,
+    unservable_tool,
+)
 from skyrl_agent.models.messages import InvalidRequestError, decoded_arguments, encodable
 
 # A custom tool takes free text. Models call only functions, so it is offered as one with this sole argument.
@@ -35,33 +47,35 @@ class OfferedTool:
 
 
 class _ResponsesRequest(BaseModel):
-    """The fields of a request that we read. Sampling settings and token limits are the run's."""
-
     input: list[Json] | str = []
     instructions: str | None = None
     tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     previous_response_id: str | None = None
+    context_management: Any = None
     store: bool | None = None
     stream: bool | None = None
-    background: Any = None
-    conversation: Any = None
-    prompt: Any = None
 
 
-async def answer(session: BaseSession, body: bytes, model: str) -> Json | Stream:
+def answer(session: BaseSession, body: bytes, model: str) -> Answer:
     request = read(_ResponsesRequest, body)
     conversation, tools = _conversation(request, session.sent), offered_tools(request.tools or ())
-    reply = await session.reply(_instructed(request, conversation), [tool.as_function for tool in tools.values()])
-    session.sent.keep_calls(reply.message)
-    response = _response(request, reply, _output(reply.message, tools), model)
-    if request.store is not False:
-        session.sent.keep_response(response, with_items(conversation, response["output"], session.sent))
-    if not request.stream:
+    messages, functions = _instructed(request, conversation), [tool.as_function for tool in tools.values()]
+    choice, begun = _tool_choice(request, functions), _begun(request, model)
+
+    async def respond() -> Json:
+        reply = await session.reply(messages, functions, choice=choice)
+        session.sent.keep_calls(reply.message)
+        response = begun | _ended(reply) | {"output": _output(reply.message, tools)}
+        if request.store is not False:
+            session.sent.keep_response(response, with_items(conversation, response["output"], session.sent))
         return response
-    return Stream.of_typed(event | {"sequence_number": number} for number, event in enumerate(_events(response)))
+
+    return Answer(respond, _stream(begun) if request.stream else None)
 
 
-async def count_tokens(session: BaseSession, body: bytes, model: str) -> Json:
+def count_tokens(session: BaseSession, body: bytes) -> Json:
     request = read(_ResponsesRequest, body)
     messages = _instructed(request, _conversation(request, session.sent))
     tools = [tool.as_function for tool in offered_tools(request.tools or ()).values()]
@@ -95,6 +109,15 @@ def with_items(earlier: Sequence[Message], items: Sequence[Json], sent: SentItem
                 message = messages.pop() | message | {"tool_calls": calls}
             messages.append(message)
     return messages
+
+
+def _tool_choice(request: _ResponsesRequest, tools: Sequence[Json]) -> ToolChoice:
+    mode, name = request.tool_choice or "auto", None
+    with reading("tool_choice"):
+        if isinstance(mode, dict):
+            is_named = mode["type"] in ("function", "custom")
+            mode, name = ("required", _called_name(mode)) if is_named else (mode["type"], None)
+        return ToolChoice.of(mode, name, tools, is_parallel=request.parallel_tool_calls is not False)
 
 
 def _called_name(names: Json) -> str:
@@ -145,9 +168,8 @@ def _text(content: Any) -> str:
 
 def _conversation(request: _ResponsesRequest, sent: SentItems) -> list[Message]:
     """Return the request's messages without the instructions, which a later response does not inherit."""
-    for name in ("background", "conversation", "prompt"):
-        if getattr(request, name):
-            raise InvalidRequestError(f"{name} is not supported; leave it out, and send the messages in input")
+    if request.context_management:
+        raise InvalidRequestError("context_management is not supported: the gateway never shortens a conversation")
     with reading("previous_response_id"):
         earlier = sent.conversation(request.previous_response_id) if request.previous_response_id else []
     items = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
@@ -160,21 +182,29 @@ def _instructed(request: _ResponsesRequest, conversation: list[Message]) -> list
     return [{"role": "system", "content": request.instructions}] * bool(request.instructions) + conversation
 
 
-def _response(request: _ResponsesRequest, reply: Reply, output: list[Json], model: str) -> Json:
+def _begun(request: _ResponsesRequest, model: str) -> Json:
     return {
         "id": _new_id("resp"),
         "object": "response",
         "created_at": int(time.time()),
         "model": model,
-        "status": "incomplete" if reply.was_cut else "completed",
-        "incomplete_details": {"reason": "max_output_tokens"} if reply.was_cut else None,
+        "status": "in_progress",
+        "incomplete_details": None,
         "error": None,
-        "output": output,
+        "output": [],
         "instructions": request.instructions,
         "previous_response_id": request.previous_response_id,
         "tools": request.tools or [],
-        "tool_choice": "auto",
-        "parallel_tool_calls": True,
+        "tool_choice": request.tool_choice or "auto",
+        "parallel_tool_calls": request.parallel_tool_calls is not False,
+        "usage": None,
+    }
+
+
+def _ended(reply: Reply) -> Json:
+    return {
+        "status": "incomplete" if reply.was_cut else "completed",
+        "incomplete_details": {"reason": "max_output_tokens"} if reply.was_cut else None,
         "usage": {
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -214,10 +244,27 @@ def _new_id(kind: str) -> str:
     return f"{kind}_{secrets.token_hex(12)}"
 
 
+def _stream(begun: Json) -> Stream:
+    numbers = count()
+
+    def failure(body: Json) -> list[Json]:
+        # OpenAI's client raises on the first, and Codex reads the code of the second.
+        error = body["error"]
+        return [
+            error | body | {"type": "error"},
+            {"type": "response.failed", "response": begun | {"status": "failed", "error": error}},
+        ]
+
+    return Stream(
+        opening=[{"type": f"response.{stage}", "response": begun} for stage in ("created", "in_progress")],
+        heartbeat={"type": "response.in_progress", "response": begun | {"instructions": None, "tools": []}},
+        events=_events,
+        failure=failure,
+        encode=lambda event: typed_event(event | {"sequence_number": next(numbers)}),
+    )
+
+
 def _events(response: Json) -> Iterator[Json]:
-    opening: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-    yield {"type": "response.created", "response": opening}
-    yield {"type": "response.in_progress", "response": opening}
     for index, item in enumerate(response["output"]):
         is_call = item["type"] in _CALL_EVENTS
         empty: Json = {_CALL_EVENTS[item["type"]][0]: ""} if is_call else {"content": []}

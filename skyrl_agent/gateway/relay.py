@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, Protocol, Self, override
 
@@ -19,11 +20,15 @@ from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.config import EndpointConfig, GatewayConfig, key_for, key_variable_for
 from skyrl_agent.gateway.server import BaseGateway
 from skyrl_agent.gateway.session import BaseSession, Reply, SessionRules
+from skyrl_agent.gateway.wire import ANY_CALLS, ToolChoice
 from skyrl_agent.inference.config import SamplingConfig
 from skyrl_agent.models.chat_template import Tools
 from skyrl_agent.models.messages import (
     InvalidRequestError,
+    cut_at_stop,
     identity,
+    in_call_order,
+    is_only_reasoning,
     normalized,
     unsent_parts,
     with_stop_text,
@@ -93,19 +98,24 @@ class RelaySession(BaseSession):
 
     @override
     async def reply(
-        self, messages: Sequence[Message], tools: Tools = (), stop: Sequence[str] = (), *, keeps_stop: bool = False
+        self,
+        messages: Sequence[Message],
+        tools: Tools = (),
+        stop: Sequence[str] = (),
+        *,
+        keeps_stop: bool = False,
+        choice: ToolChoice = ANY_CALLS,
     ) -> Reply:
         self._count_call()
-        messages = [normalized(message) for message in messages]
+        messages = in_call_order([normalized(message) for message in messages])
         keys = list(accumulate(map(identity, messages), _followed_by, initial=0))[1:]
         body: dict[str, Any] = {"messages": list(map(self._as_sent, keys, messages))}
         body |= {name: list(value) for name, value in (("tools", tools), ("stop", stop)) if value}
+        body |= _tool_choice(choice) if tools else {}
         rules = self._rules
         is_bounded = rules.sampling.max_generate_length < rules.max_seq_len  # or a reply may fill the context
         try:
-            answer = await self._awaited(
-                self._upstream.complete(body, rules.sampling, is_bounded=is_bounded), UpstreamOverflowError
-            )
+            answer = await self._awaited(lambda: self._complete(body, is_bounded=is_bounded), UpstreamOverflowError)
         except UpstreamOverflowError as error:
             if not self.messages:
                 self.fail(f"the first prompt does not fit the endpoint's context: {error}")
@@ -116,9 +126,7 @@ class RelaySession(BaseSession):
         self.limit = Limit.CONTEXT if is_out_of_room or answer.reply_tokens > room else None
 
         original = answer.message
-        message = normalized(
-            original | {"reasoning_content": original.get("reasoning_content") or original.get("reasoning")}
-        )
+        message = choice.applied_to(normalized(original))
         if keeps_stop and answer.stopped_at in ("", *stop):
             message["content"] = message["content"].removesuffix(answer.stopped_at) + answer.stopped_at
         elif keeps_stop:
@@ -134,7 +142,24 @@ class RelaySession(BaseSession):
         self.reported_usage = Usage(
             so_far.calls + 1, so_far.prompt_tokens + answer.prompt_tokens, so_far.reply_tokens + answer.reply_tokens
         )
-        return Reply(message, answer.was_cut, answer.prompt_tokens, answer.reply_tokens)
+        return Reply(message, answer.was_cut, answer.prompt_tokens, answer.reply_tokens, answer.stopped_at or None)
+
+    async def _complete(self, body: dict[str, Any], *, is_bounded: bool) -> UpstreamReply:
+        """Ask the endpoint. If a stop text ended its reasoning, which it cannot resume, ask again and stop it here."""
+        ask = partial(self._upstream.complete, sampling=self._rules.sampling, is_bounded=is_bounded)
+        first = await ask(body)
+        may_have_stopped = "stop" in body and not first.was_cut and first.stopped_at != ""
+        if not (may_have_stopped and is_only_reasoning(normalized(first.message))):
+            return first
+        second = await ask({name: value for name, value in body.items() if name != "stop"})
+        content, stopped_at = cut_at_stop(normalized(second.message)["content"], body["stop"])
+        return replace(
+            second,
+            message=second.message | {"content": content},
+            was_cut=second.was_cut and not stopped_at,
+            waited_seconds=first.waited_seconds + second.waited_seconds,
+            stopped_at=stopped_at,
+        )
 
     def _as_sent(self, key: int, message: Message) -> Message:
         """Put a reply's reasoning back in the form that the endpoint gave it, since a harness may drop it."""
@@ -311,6 +336,13 @@ class Upstream:
 
     def _quoted(self, text: str) -> str:
         return " ".join((text.replace(self._key, "REDACTED") if self._key else text).split())[:400]
+
+
+def _tool_choice(choice: ToolChoice) -> dict[str, Any]:
+    """The fields that ask an endpoint for `choice`. Defaults are left out, since some endpoints know neither."""
+    named = choice.name and {"type": "function", "function": {"name": choice.name}}
+    fields: dict[str, Any] = {} if choice.mode == "auto" else {"tool_choice": named or choice.mode}
+    return fields if choice.is_parallel or named else fields | {"parallel_tool_calls": False}
 
 
 def _followed_by(conversation: int, message: Hashable) -> int:

@@ -8,7 +8,7 @@ import socket
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +26,7 @@ from skyrl_agent.gateway import anthropic_messages, openai_chat, openai_response
 from skyrl_agent.gateway.config import GatewayConfig
 from skyrl_agent.gateway.endpoint import LIMIT_CODES, Endpoint, EngineActivity
 from skyrl_agent.gateway.session import BaseSession, ContextOverflowError, Session, SessionClosedError, SessionRules
-from skyrl_agent.gateway.wire import Json, Stream
+from skyrl_agent.gateway.wire import Answer, Json, Stream
 from skyrl_agent.inference.engine import Engine
 from skyrl_agent.models.chat_template import ChatTemplate
 from skyrl_agent.models.messages import InvalidRequestError
@@ -37,21 +37,38 @@ logger = logging.getLogger(__name__)
 # Longer than clients keep an idle connection, so that they never reuse one that we are closing.
 _KEEP_ALIVE_SECONDS = 3600
 _FLOOD_REQUESTS, _FLOOD_SECONDS = 100, 10
+_HEARTBEAT_SECONDS = 1.0
+
+type _Refusal = Callable[[Exception], Json]
+type _Outcome = tuple[Json, int]
+"""A body and its status."""
 
 
 @dataclass(frozen=True)
 class _Route:
-    answer: Callable[[BaseSession, bytes, str], Coroutine[Any, Any, Json | Stream]]
-    refusal: Callable[[Exception], Json]
-    samples: bool = True
+    answer: Callable[[BaseSession, bytes, str], Answer]
+    refusal: _Refusal
+
+
+def _token_count(count: Callable[[BaseSession, bytes], Json]) -> Callable[[BaseSession, bytes, str], Answer]:
+    def answer(session: BaseSession, body: bytes, _model: str) -> Answer:
+        async def counted() -> Json:
+            return count(session, body)
+
+        session.charge_count(len(body))
+        if session.closed.is_set():
+            raise SessionClosedError
+        return Answer(counted)
+
+    return answer
 
 
 _ROUTES = {
     "chat/completions": _Route(openai_chat.answer, openai_chat.refusal),
     "responses": _Route(openai_responses.answer, openai_chat.refusal),
-    "responses/input_tokens": _Route(openai_responses.count_tokens, openai_chat.refusal, samples=False),
+    "responses/input_tokens": _Route(_token_count(openai_responses.count_tokens), openai_chat.refusal),
     "messages": _Route(anthropic_messages.answer, anthropic_messages.refusal),
-    "messages/count_tokens": _Route(anthropic_messages.count_tokens, anthropic_messages.refusal, samples=False),
+    "messages/count_tokens": _Route(_token_count(anthropic_messages.count_tokens), anthropic_messages.refusal),
 }
 # Anthropic's clients add /v1 themselves, to an address that may already end in it.
 _ROUTES |= {f"v1/{path}": route for path, route in _ROUTES.items() if path.startswith("messages")}
@@ -158,33 +175,24 @@ class BaseGateway[S: BaseSession](ABC):
     async def _serve(self, route: _Route, request: Request) -> Response:
         session = self._sessions.get(request.path_params["secret"])
         if session is None:
-            return _episode_over(route.refusal)
+            return _json(*_episode_over(route.refusal))
         try:
             body = await request.body()
-            if route.samples and await session.hold() and await request.is_disconnected():
-                raise ClientDisconnect  # its client gave up, and will ask again
-            if not route.samples:
-                session.charge_count(len(body))
             if session.closed.is_set():
                 raise SessionClosedError
-            answer = await _while_connected(request, route.answer(session, body, self._model))
+            answer = route.answer(session, body, self._model)
+        except Exception as error:
+            return _json(*_refused(error, route.refusal, session))
+
+        async def outcome() -> _Outcome:
+            try:
+                whole = await answer.body()
+            except Exception as error:
+                return _refused(error, route.refusal, session)
             session.replied_at = time.monotonic()
-            if isinstance(answer, Stream):
-                return Response(answer.text, media_type="text/event-stream")
-            return _json(answer)
-        except (SessionClosedError, ClientDisconnect):
-            return _episode_over(route.refusal)
-        except ContextOverflowError as error:
-            return _at_limit(Limit.CONTEXT, route.refusal(error), 400)
-        except RecursionError:
-            return _json(route.refusal(InvalidRequestError("the request is nested too deeply")), 400)
-        except InvalidRequestError as error:
-            logger.warning("The gateway refused a request: %s", error)
-            return _json(route.refusal(error), 400)
-        except Exception as error:  # our bug: the episode must fail, where a 500 could end as a reward of 0
-            logger.exception("the gateway failed")
-            session.fail(f"the gateway failed: {type(error).__name__}: {error}")
-            return _episode_over(route.refusal)
+            return whole, 200
+
+        return _PendingResponse(outcome, answer.stream)
 
     async def _limit_turns(self, request: Request) -> Response:
         """Lower an episode's turn limit, and report on its calls.
@@ -192,7 +200,7 @@ class BaseGateway[S: BaseSession](ABC):
         For an environment whose harness has no turn limit. It can only be lowered, since the agent may ask too.
         """
         if (session := self._sessions.get(request.path_params["secret"])) is None:
-            return _episode_over(openai_chat.refusal)
+            return _json(*_episode_over(openai_chat.refusal))
         session.most_turns = min(session.most_turns, request.path_params["most"])
         times = {"seconds_since_reply": session.replied_at, "seconds_since_flood": self._flooded_at}
         ago = {name: None if when is None else time.monotonic() - when for name, when in times.items()}
@@ -200,7 +208,7 @@ class BaseGateway[S: BaseSession](ABC):
 
     async def _models(self, request: Request) -> Response:
         if request.path_params["secret"] not in self._sessions:
-            return _episode_over(openai_chat.refusal)
+            return _json(*_episode_over(openai_chat.refusal))
         model: dict[str, Any] = {"id": self._model, "object": "model", "created": 0, "owned_by": "skyrl-agent"}
         return _json({"object": "list", "data": [model]})
 
@@ -219,32 +227,81 @@ class Gateway(BaseGateway[Session]):
         return Session(self._engine, self._template, rules, episode_id=episode_id, seed=seed, keep_reasoning=keep)
 
 
-async def _while_connected[T](request: Request, work: Coroutine[Any, Any, T]) -> T:
-    """Await `work` unless the client hangs up. Its reply would train, though the harness never acted on it."""
+class _PendingResponse(Response):
+    """Works out an answer and sends it, unless the client hangs up: its reply would train, though nothing acted on it.
 
-    async def disconnection() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
+    A stream's status waits for the first heartbeat, so that a prompt that is refused gets a status of its own.
+    """
 
-    working, watching = asyncio.create_task(work), asyncio.create_task(disconnection())
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        working.cancel()
-        watching.cancel()
-    if not working.done():
-        raise ClientDisconnect
-    return working.result()
+    def __init__(self, outcome: Callable[[], Awaitable[_Outcome]], stream: Stream | None) -> None:
+        self._outcome, self._stream = outcome, stream
+
+    @override
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def cancel_on_disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            working.cancel()
+
+        working = asyncio.ensure_future(self._outcome())
+        watching = asyncio.create_task(cancel_on_disconnect())
+        try:
+            await asyncio.wait([working], timeout=_HEARTBEAT_SECONDS if self._stream else None)
+            if working.cancelled():
+                await Response(status_code=499)(scope, receive, send)  # uvicorn expects some response
+            elif self._stream and not (working.done() and working.result()[1] != 200):
+                await _send_stream(self._stream, working, send)
+            else:
+                await _json(*working.result())(scope, receive, send)
+        finally:
+            working.cancel()
+            watching.cancel()
 
 
-def _episode_over(refusal: Callable[[Exception], Json]) -> Response:
+async def _send_stream(stream: Stream, working: asyncio.Future[_Outcome], send: Send) -> None:
+    async def write(events: Iterable[Json], ending: str | None = None) -> None:
+        text = "".join(map(stream.encode, events)) + (ending or "")
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": ending is None})
+
+    # The last two keep a proxy from holding the heartbeats back.
+    headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await write(stream.opening)
+    while not working.done():
+        await write([stream.heartbeat])
+        await asyncio.wait([working], timeout=_HEARTBEAT_SECONDS)
+    if working.cancelled():
+        await write((), "")
+    else:
+        body, status = working.result()
+        await write(stream.events(body) if status == 200 else stream.failure(body), stream.ending)
+
+
+def _refused(error: Exception, refusal: _Refusal, session: BaseSession) -> _Outcome:
+    match error:
+        case ContextOverflowError():
+            return _at_limit(Limit.CONTEXT, refusal(error)), 400
+        case RecursionError():
+            return refusal(InvalidRequestError("the request is nested too deeply")), 400
+        case InvalidRequestError():
+            logger.warning("The gateway refused a request: %s", error)
+            return refusal(error), 400
+        case SessionClosedError() | ClientDisconnect():
+            return _episode_over(refusal)
+    # Our bug: the episode must fail, where a 500 could end as a reward of 0.
+    logger.error("the gateway failed", exc_info=error)
+    session.fail(f"the gateway failed: {type(error).__name__}: {error}")
+    return _episode_over(refusal)
+
+
+def _episode_over(refusal: _Refusal) -> _Outcome:
     # 401 is the one status that no harness retries.
-    return _at_limit(Limit.CALLS, refusal(SessionClosedError("No running episode has this address.")), 401)
+    return _at_limit(Limit.CALLS, refusal(SessionClosedError("No running episode has this address."))), 401
 
 
-def _at_limit(limit: Limit, body: Json, status: int) -> Response:
+def _at_limit(limit: Limit, body: Json) -> Json:
     body["error"]["message"] += f" [{LIMIT_CODES[limit]}]"
-    return _json(body, status)
+    return body
 
 
 def _is_not_about_websockets(record: logging.LogRecord) -> bool:

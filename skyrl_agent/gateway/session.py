@@ -6,83 +6,23 @@ import random
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, override
 
 from skyrl_agent.episode import Branch, Limit, Message, Usage
 from skyrl_agent.gateway.endpoint import AgentClock, EngineActivity
-from skyrl_agent.gateway.wire import SentItems
+from skyrl_agent.gateway.history import ParsedRequest, RequestHistory
+from skyrl_agent.gateway.wire import ANY_CALLS, SentItems, ToolChoice, tool_names
 from skyrl_agent.inference.config import SamplingConfig
 from skyrl_agent.inference.engine import Completion, Engine, Request
 from skyrl_agent.models.chat_template import ChatTemplate, Tools
-from skyrl_agent.models.messages import encodable, identity, normalized, unsent_parts, without_reasoning
+from skyrl_agent.models.messages import InvalidRequestError, encodable, identity, normalized, without_reasoning
 from skyrl_agent.tokens import ROOT, TokenTree, common_prefix_length
 
 _CHARACTERS_PER_TOKEN = 4
 _FREE_COUNTS, _COUNTS_PER_CALL = 200, 10
 _FREE_REQUESTS = 20
-
-
-@dataclass(slots=True)
-class _TrieNode:
-    """A node in the trie of an episode's conversations, which has one message a level."""
-
-    following: dict[Hashable, "_TrieNode"] = field(default_factory=dict)
-    segment: int | None = None
-    """Set where the conversation ends in a sampled reply: the latest one with that text."""
-    unsent: Message = field(default_factory=dict)
-
-    def after(self, key: Hashable) -> "_TrieNode":
-        return self.following.setdefault(key, _TrieNode())
-
-
-@dataclass(frozen=True)
-class ParsedRequest:
-    """A request's messages, matched against the episode's earlier conversations."""
-
-    messages: list[Message]
-    """Normalized."""
-    _as_sent: list[Message]
-    _nodes: list[_TrieNode]
-    """One for the tools, then one for each message."""
-    transcript: list[Message] = field(default_factory=list)
-    """The messages, with what the harness dropped from each reply."""
-
-    def last_reply(self) -> tuple[int, int]:
-        """The segment of the last sampled reply that it passes through, and the count of messages up to its end."""
-        for count in range(len(self.messages), 0, -1):
-            if (segment := self._nodes[count].segment) is not None:
-                return segment, count
-        return ROOT, 0
-
-    def followed_by(self, reply: Message, *, was_cut: bool) -> list[Message]:
-        """The transcript with `reply`."""
-        unsent = self._nodes[-1].after(identity(reply)).unsent = unsent_parts(reply, was_cut=was_cut)
-        return [*self.transcript, reply | unsent]
-
-    def remember(self, reply: Message, segment: int) -> None:
-        self._nodes[-1].after(identity(reply)).segment = segment
-
-
-class RequestHistory:
-    """Remembers an episode's conversations, so that a request's old messages need only be compared."""
-
-    def __init__(self) -> None:
-        self._root = _TrieNode()
-        self._latest = ParsedRequest([], [], [self._root])
-
-    def read(self, messages: Sequence[Message], tools: Tools) -> ParsedRequest:
-        latest, start = self._latest, self._root.after(json.dumps(tools, sort_keys=True))
-        known = common_prefix_length(latest._as_sent, list(messages)) if latest._nodes[0] is start else 0
-        new = [normalized(message) for message in messages[known:]]
-        nodes = [start, *latest._nodes[1 : known + 1]]
-        for message in new:
-            nodes.append(nodes[-1].after(identity(message)))
-        as_sent = latest._as_sent[:known] + [dict(message) for message in messages[known:]]
-        whole = [message | node.unsent for message, node in zip(new, nodes[known + 1 :], strict=True)]
-        self._latest = ParsedRequest(latest.messages[:known] + new, as_sent, nodes, latest.transcript[:known] + whole)
-        return self._latest
 
 
 class ContextOverflowError(Exception):
@@ -157,19 +97,29 @@ class BaseSession(ABC):
             return "the next weights"
         return "the sandbox or the harness" if self.clock.is_running else "the model or a provider"
 
-    async def hold(self) -> bool:
-        """Wait until the episode may sample, or has ended. Returns whether there was any wait."""
-        if self.may_sample is None or self.may_sample.is_set():
-            return False
-        self.was_held, started = True, time.monotonic()
-        await self._unless_closed(asyncio.create_task(self.may_sample.wait()))
-        self.waited_seconds += time.monotonic() - started
-        return True
-
     @abstractmethod
     async def reply(
-        self, messages: Sequence[Message], tools: Tools = (), stop: Sequence[str] = (), *, keeps_stop: bool = False
+        self,
+        messages: Sequence[Message],
+        tools: Tools = (),
+        stop: Sequence[str] = (),
+        *,
+        keeps_stop: bool = False,
+        choice: ToolChoice = ANY_CALLS,
     ) -> Reply: ...
+
+    async def repeat(self, ask: Callable[[], Coroutine[Any, Any, Reply]], times: int) -> list[Reply]:
+        """Get several replies to one request at once. Each is a call of its own, and a branch."""
+        if times == 1:
+            return [await ask()]
+        if 0 < (left := min(self.most_turns, self._rules.max_calls) - self._calls) < times:
+            raise InvalidRequestError(f"n is {times}, but each reply is a call, and this episode has {left} left")
+        tasks = [asyncio.create_task(ask()) for _ in range(times)]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
     def count_tokens(self, messages: Sequence[Message], tools: Tools = ()) -> int:
         """The length of the prompt that `reply` would sample from. With no tokenizer at hand, an estimate."""
@@ -239,10 +189,26 @@ class BaseSession(ABC):
         error.prompt_length, error.longest_prompt = prompt_length, self._rules.max_seq_len - 1
         return error
 
-    async def _awaited[T: _Timed](self, call: Coroutine[Any, Any, T], *expected: type[Exception]) -> T:
+    async def _hold(self) -> None:
+        """Wait until the episode may sample. It comes after a request's checks, so that a refusal keeps its status."""
+        if self.may_sample is None or self.may_sample.is_set():
+            return
+        self.was_held, started = True, time.monotonic()
+        try:
+            await self._unless_closed(asyncio.create_task(self.may_sample.wait()))
+        except asyncio.CancelledError:
+            self._calls -= 1  # its client gave up, and will ask again
+            raise
+        finally:
+            self.waited_seconds += time.monotonic() - started
+        if self.closed.is_set():
+            raise SessionClosedError
+
+    async def _awaited[T: _Timed](self, call: Callable[[], Coroutine[Any, Any, T]], *expected: type[Exception]) -> T:
         """The model's answer, unless the episode ends first. Any but the `expected` errors fails the episode."""
+        await self._hold()
         started = time.monotonic()
-        task = asyncio.create_task(call)
+        task = asyncio.create_task(call())
         try:
             with self.activity.request():
                 await self._unless_closed(task)
@@ -298,34 +264,43 @@ class Session(BaseSession):
 
     @override
     async def reply(
-        self, messages: Sequence[Message], tools: Tools = (), stop: Sequence[str] = (), *, keeps_stop: bool = False
+        self,
+        messages: Sequence[Message],
+        tools: Tools = (),
+        stop: Sequence[str] = (),
+        *,
+        keeps_stop: bool = False,
+        choice: ToolChoice = ANY_CALLS,
     ) -> Reply:
         self._count_call()
         conversation = self._history.read(messages, tools)
         parent, new_ids = self._continue(conversation, tools)
         prompt_ids = self._ids_through(parent) + new_ids
+        forced = self._call_opening(tools, choice.name) if choice.mode == "required" else []
         is_side_call = self._is_side_call(conversation.transcript)
         try:
-            room = self._room_after(len(prompt_ids))
+            room = self._room_after(len(prompt_ids) + len(forced))
         except ContextOverflowError:
             if is_side_call:
                 self.limit = self.refused_at = None
             raise
-        completion = await self._sample(prompt_ids, room, stop)
+        stop = tuple(map(encodable, stop))
+        completion = await self._awaited(lambda: self._sample(prompt_ids, forced, room, stop))
 
-        was_cut = completion.finish_reason == "length"
+        reply_ids, was_cut = forced + completion.token_ids, completion.finish_reason == "length"
         self.limit = Limit.CONTEXT if was_cut and len(completion.token_ids) == room and not is_side_call else None
-        message = self._template.parse(prompt_ids, completion.token_ids, tools, stop, keeps_stop=keeps_stop)
-        segment = self._record(parent, new_ids, completion)
+        callable_tools = () if choice.mode == "none" else tools
+        whole = self._template.parse(prompt_ids, reply_ids, callable_tools, stop, keeps_stop=keeps_stop)
+        message = choice.applied_to(whole)
+        segment = self._record(parent, new_ids + forced, completion)
         if parent == self._context_end:
-            self._context += new_ids + completion.token_ids
+            self._context += new_ids + reply_ids
             self._context_end = segment
-        if self._keep_reasoning or "reasoning_content" not in message:
-            conversation.remember(message, segment)
-        self._record_messages(conversation.followed_by(message, was_cut=was_cut), tools)
-        text = self._template.decode(completion.token_ids) if stop else ""
-        stop_text = min((each for each in stop if each in text), key=text.index, default=None)
-        return Reply(message, was_cut, len(prompt_ids), len(completion.token_ids), stop_text)
+        # Tokens that the next context must not show still train, and the conversation goes on in a new branch.
+        is_continued = message is whole and (self._keep_reasoning or "reasoning_content" not in message)
+        transcript = conversation.followed_by(message, segment if is_continued else None, was_cut=was_cut)
+        self._record_messages(transcript, tools)
+        return Reply(message, was_cut, len(prompt_ids), len(reply_ids), self._stop_text(prompt_ids, reply_ids, stop))
 
     @override
     def count_tokens(self, messages: Sequence[Message], tools: Tools = ()) -> int:
@@ -351,25 +326,60 @@ class Session(BaseSession):
 
     def _continue(self, conversation: ParsedRequest, tools: Tools) -> tuple[int, list[int]]:
         """The last sampled reply that `conversation` passes through, and the ids that follow it."""
-        messages, (parent, matched) = conversation.messages, conversation.last_reply()
-        rest = messages[matched:] if self._keep_reasoning else [without_reasoning(m) for m in messages[matched:]]
+        parent, messages = conversation.from_last_reply()
+        if not self._keep_reasoning:
+            messages = list(map(without_reasoning, messages))
         if parent == ROOT:
-            return ROOT, self._template.prompt(rest, tools)
+            return ROOT, self._template.prompt(messages, tools)
         last_id = self.tree.segments[parent].token_ids[-1]
-        return parent, self._template.continuation(messages[matched - 1], last_id, rest, tools)
+        return parent, self._template.continuation(messages[0], last_id, messages[1:], tools)
 
-    async def _sample(self, prompt_ids: list[int], room: int, stop: Sequence[str]) -> Completion:
+    def _call_opening(self, tools: Tools, name: str | None) -> list[int]:
+        """The ids that every call to the tool `name`, or to any tool, begins with in the model's own form."""
+
+        def written(name: str, call_id: str, arguments: str) -> list[int]:
+            call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
+            return self._template.reply(normalized({"role": "assistant", "tool_calls": [call]}), tools)
+
+        names = [name] if name else tool_names(tools)
+        try:
+            # Nine letters, since Mistral's templates take no other id.
+            first, last = written(min(names), "a" * 9, "{}"), written(max(names), "z" * 9, '{"z": 1}')
+        except ValueError as error:
+            raise InvalidRequestError(f"tool_choice: a call cannot be forced, since {error}") from None
+        return first[: common_prefix_length(first, last)]
+
+    async def _sample(self, prompt_ids: list[int], forced: list[int], room: int, stop: tuple[str, ...]) -> Completion:
+        """Sample what follows `forced`. An engine stops at a stop text even inside reasoning, and is then asked on."""
         sampling = self._rules.sampling
-        request = Request(
-            prompt_ids,
-            sampling,
-            max_tokens=min(sampling.max_generate_length, room),
-            seed=self._seeds.getrandbits(63),
-            stop_ids=self._template.stop_ids,
-            stop_texts=tuple(map(encodable, stop)),
-            episode_id=self._episode_id,
-        )
-        return await self._awaited(self._engine.generate(request))
+        most = min(sampling.max_generate_length, room)
+
+        async def generate(so_far: list[int]) -> Completion:
+            request = Request(
+                prompt_ids + forced + so_far,
+                sampling,
+                max_tokens=most - len(so_far),
+                seed=self._seeds.getrandbits(63),
+                stop_ids=self._template.stop_ids,
+                stop_texts=stop,
+                episode_id=self._episode_id,
+            )
+            return await self._engine.generate(request)
+
+        completion = await generate([])
+        while stop and completion.finish_reason == "stop":
+            ids = completion.token_ids
+            if ids[-1] in self._template.stop_ids or self._stop_text(prompt_ids, forced + ids, stop):
+                break
+            if len(ids) >= most:
+                return replace(completion, finish_reason="length")
+            completion = _joined(completion, await generate(ids))
+        return completion
+
+    def _stop_text(self, prompt_ids: list[int], reply_ids: list[int], stop: Sequence[str]) -> str | None:
+        """Find the first of the stop texts in a reply, outside its reasoning."""
+        text = self._template.answer_text(prompt_ids, reply_ids) if stop else ""
+        return min((each for each in stop if each in text), key=text.index, default=None)
 
     def _record(self, parent: int, inserted: list[int], completion: Completion) -> int:
         start = 0
@@ -379,3 +389,13 @@ class Session(BaseSession):
                 parent = self.tree.insert(parent, inserted[start:end])
                 start = end
         return self.tree.add_sampled(parent, completion.token_ids, completion.logprobs, completion.versions)
+
+
+def _joined(first: Completion, rest: Completion) -> Completion:
+    return Completion(
+        first.token_ids + rest.token_ids,
+        first.logprobs + rest.logprobs,
+        first.versions + rest.versions,
+        rest.finish_reason,
+        first.waited_seconds + rest.waited_seconds,
+    )

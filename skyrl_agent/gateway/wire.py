@@ -1,12 +1,10 @@
-"""Holds what the API formats share: reading a request, streaming a reply, and the ids that a harness was sent."""
+"""Holds what the API formats share: what a request asks for, its answer, and the ids that a harness was sent."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
-
-from pydantic import BaseModel, ValidationError
+from typing import Any, Literal
 
 from skyrl_agent.episode import Message
 from skyrl_agent.models.messages import InvalidRequestError
@@ -16,24 +14,59 @@ type Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Stream:
-    """Server-sent events. They are made from a whole reply, so a refusal never follows a status of 200."""
+class ToolChoice:
+    """Which calls a request allows in its reply."""
 
-    text: str
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str | None = None
+    """The tool that is required, if not any will do."""
+    is_parallel: bool = True
 
     @classmethod
-    def of_typed(cls, events: Iterable[Json]) -> "Stream":
-        return cls("".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events))
+    def of(cls, mode: Any, name: str | None, tools: Sequence[Json], *, is_parallel: bool) -> "ToolChoice":
+        """Check a request's choice against its tools. Naming a tool asks for exactly one call."""
+        if mode not in ("auto", "none", "required"):
+            raise InvalidRequestError(f"{mode!r} is not supported; allow any call, none, or require one or a named one")
+        if mode == "required" and not (names := tool_names(tools)):
+            raise InvalidRequestError("a call is required, but the request offers no tools")
+        if name is not None and name not in names:
+            raise InvalidRequestError(f"{name!r} is not one of the request's tools")
+        return cls(mode, name, is_parallel and name is None)
+
+    def applied_to(self, reply: Message) -> Message:
+        """Return `reply` itself, or a copy with only its first call if no more are allowed."""
+        calls = reply.get("tool_calls", ())
+        return reply if self.is_parallel or len(calls) < 2 else reply | {"tool_calls": calls[:1]}
 
 
-def read[T: BaseModel](form: type[T], body: bytes) -> T:
-    try:
-        return form.model_validate(json.loads(body))
-    except ValidationError as error:
-        detail = error.errors()[0]
-        raise InvalidRequestError(f"{'.'.join(map(str, detail['loc'])) or 'body'}: {detail['msg']}") from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"the body is not JSON: {error}") from None
+ANY_CALLS = ToolChoice()
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The server-sent events of one answer in one API's form."""
+
+    opening: Sequence[Json]
+    heartbeat: Json
+    """Repeated while the reply is sampled. It is an event, since some clients' idle timers do not count comments."""
+    events: Callable[[Json], Iterable[Json]]
+    """Makes the rest of the stream from the whole answer."""
+    failure: Callable[[Json], Iterable[Json]]
+    """Makes the rest from a refusal's body, if that comes after the status of 200."""
+    encode: Callable[[Json], str]
+    ending: str = ""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """How a request that has been read is answered."""
+
+    body: Callable[[], Awaitable[Json]]
+    stream: Stream | None = None
+
+
+def typed_event(event: Json) -> str:
+    return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
 
 
 @contextmanager
@@ -56,6 +89,10 @@ def function_tool(name: str, description: str | None, parameters: Json | None) -
     """A tool as chat completions has it. Templates print it as it is, so the order of the keys counts."""
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def tool_names(tools: Sequence[Json]) -> list[str]:
+    return [tool.get("function", tool)["name"] for tool in tools]
 
 
 def unservable_tool(kind: object) -> InvalidRequestError:

@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Hashable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from skyrl_agent.episode import Message
@@ -11,6 +12,7 @@ from skyrl_agent.episode import Message
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _LEADING_REASONING = re.compile(r"\A(?:\s*<(?:think|thinking)>.*?</(?:think|thinking)>)+", re.DOTALL)
 _TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
 _MAX_DEPTH = 256
 _MAX_OBJECT_DEPTH = 64  # the Anthropic client's stream parser gives up at about 200
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -25,9 +27,13 @@ def normalized(message: Message) -> Message:
     role = _ROLES.get(str(message.get("role")))
     if role is None:
         raise InvalidRequestError(f"a message has the role {message.get('role')!r}; use one of {', '.join(_ROLES)}")
-    result: Message = {"role": role, "content": _text(message.get("content"))}
+    content = message.get("content")
+    if role == "assistant" and isinstance(content, list):  # LiteLLM and LangChain may put reasoning among the parts
+        content = [part for part in content if not (isinstance(part, dict) and part.get("type") in _REASONING_PARTS)]
+    result: Message = {"role": role, "content": _text(content)}
     if role == "assistant":
-        if reasoning := message.get("reasoning_content"):
+        alias = message.get("reasoning")  # vLLM's and OpenRouter's name
+        if reasoning := message.get("reasoning_content") or (isinstance(alias, str) and alias):
             result["reasoning_content"] = _text(reasoning)
         if calls := message.get("tool_calls"):
             try:
@@ -47,8 +53,36 @@ def identity(message: Message) -> Hashable:
     if message["role"] != "assistant":
         return message["role"], message["content"].strip()
     functions = [call["function"] for call in message.get("tool_calls", ())]
-    calls = tuple((f["name"], json.dumps(decoded_arguments(f["arguments"]), sort_keys=True)) for f in functions)
+    calls = tuple((f["name"], _canonical(f["arguments"])) for f in functions)
     return "assistant", _LEADING_REASONING.sub("", message["content"]).strip(), calls
+
+
+def in_call_order(messages: Sequence[Message]) -> list[Message]:
+    """Put the tool results after each reply in the order of its calls.
+
+    The APIs bind a result to its call by id, and most templates by position. So a call whose result is missing gets
+    an empty one, if a later call has a result. Results that name no call of the reply stay as they are.
+    """
+    starts = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    ordered = list(messages[: starts[0]] if starts else messages)
+    for start, end in pairwise([*starts, len(messages)]):
+        reply, *rest = messages[start:end]
+        ids = [call["id"] for call in reply.get("tool_calls", ())]
+        places = [index for index, message in enumerate(rest) if message["role"] == "tool"]
+        results = {rest[index].get("tool_call_id"): rest[index] for index in places}
+        if places and len(results) == len(places) and len(set(ids)) == len(ids) and results.keys() <= set(ids):
+            answered = ids[: max(map(ids.index, results)) + 1]
+            bound = [results.get(each, {"role": "tool", "content": "", "tool_call_id": each}) for each in answered]
+            rest[places[0] :] = bound + [message for message in rest[places[0] :] if message["role"] != "tool"]
+        ordered += [reply, *rest]
+    return ordered
+
+
+def is_only_reasoning(reply: Message) -> bool:
+    """Say whether a normalized reply ended before its reasoning did, be that in its own field or in the content."""
+    content = reply["content"].lstrip()
+    is_inline = content.startswith("<think>") and "</think>" not in content
+    return is_inline or ("reasoning_content" in reply and not content and "tool_calls" not in reply)
 
 
 def without_reasoning(message: Message) -> Message:
@@ -92,13 +126,14 @@ def parse_reply(
     text: str, *, starts_in_reasoning: bool, has_tools: bool, stop_texts: Sequence[str] = (), keeps_stop: bool = False
 ) -> Message:
     """Split sampled text into reasoning, content and tool calls. A malformed call stays in the content."""
-    text = text[: _end(text, stop_texts, keeps_stop)]
     message: Message = {"role": "assistant"}
     if starts_in_reasoning or text.lstrip().startswith("<think>"):
         reasoning, _, text = text.lstrip().removeprefix("<think>").partition("</think>")
         message["reasoning_content"] = reasoning.strip("\n")
         text = text.lstrip("\n")
 
+    text, stop = cut_at_stop(text, stop_texts)
+    text += stop * keeps_stop
     calls: list[Message] = []
 
     def take(match: re.Match[str]) -> str:
@@ -112,26 +147,43 @@ def parse_reply(
     return message | ({"content": rest.strip(), "tool_calls": calls} if calls else {"content": text})
 
 
+def cut_at_stop(content: str, stop_texts: Sequence[str]) -> tuple[str, str]:
+    """Return the content before its first stop text outside reasoning, and that text, which is empty if none is."""
+    start = match.end() if (match := _LEADING_REASONING.match(content)) else 0
+    found = [(content.index(stop, start), stop) for stop in stop_texts if stop in content[start:]]
+    end, stop = min(found, default=(len(content), ""))
+    return content[:end], stop
+
+
 def with_stop_text(text: str, stop_texts: Sequence[str], *, was_cut: bool) -> str:
     """End a reply with the stop text that stopped it.
 
     Someone else's endpoint drops the stop text and does not name it. A tag that is left open tells which it was.
     """
-    if was_cut or any(stop in text for stop in stop_texts):
-        return text[: _end(text, stop_texts, keeps_stop=True)]
+    before, stop = cut_at_stop(text, stop_texts)
+    if was_cut or stop:
+        return before + stop
     tail = text.rpartition("</think>")[2]
     opened = [(tail.rfind(f"<{stop[2:]}"), stop) for stop in stop_texts if stop.startswith("</")]
     position, stop = max(opened, default=(-1, ""))
     return text + stop if position >= 0 else text
 
 
-def _end(text: str, stop_texts: Sequence[str], keeps_stop: bool) -> int:
-    return min((text.index(stop) + len(stop) * keeps_stop for stop in stop_texts if stop in text), default=len(text))
-
-
 def encodable(text: str) -> str:
     """Replace lone surrogates, which JSON can carry and no tokenizer or file accepts."""
     return _SURROGATE.sub("\ufffd", text)
+
+
+def _canonical(arguments: str) -> str:
+    """Spell arguments so that no JSON library's habits show: key order, spaces, escapes, or JavaScript's 1 for 1.0."""
+
+    def number(text: str) -> float:
+        return float(text) + 0.0  # which also turns -0 into 0
+
+    try:
+        return json.dumps(json.loads(arguments or "{}", parse_int=number, parse_float=number), sort_keys=True)
+    except (ValueError, RecursionError):
+        return arguments
 
 
 def _tool_call(call_id: Any, name: Any, arguments: Any) -> Message:

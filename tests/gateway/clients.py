@@ -25,6 +25,7 @@ class Agent:
 
     def __init__(self, client, stream):
         self.client, self.stream, self.history, self.call_ids = client, stream, [], []
+        self.fields = {}  # added to the request of each turn
 
     @classmethod
     @asynccontextmanager
@@ -43,7 +44,7 @@ class Agent:
         if not response.headers["content-type"].startswith("text/event-stream"):
             cls.whole.model_validate_json(text, strict=True)
         for line in text.splitlines():
-            if line.startswith("data: {"):
+            if line.startswith("data: {") and line != 'data: {"type": "ping"}':  # which the client skips
                 cls.event.validate_json(line.removeprefix("data: "), strict=True)
 
     def say(self, text):
@@ -64,7 +65,9 @@ class ChatAgent(Agent):
 
     async def turn(self):
         messages = [{"role": "system", "content": SYSTEM}, *self.history]
-        done = await self.complete(model="m", messages=messages, tools=[{"type": "function", "function": FUNCTION}])
+        done = await self.complete(
+            model="m", messages=messages, tools=[{"type": "function", "function": FUNCTION}], **self.fields
+        )
         message, calls = done.choices[0].message, done.choices[0].message.tool_calls or []
         self.history.append(message.model_dump(exclude_none=True))
         self.call_ids = [call.id for call in calls]
@@ -105,7 +108,9 @@ class ResponsesAgent(Agent):
         return response
 
     async def turn(self):
-        response = await self.respond(instructions=SYSTEM, tools=[{"type": "function", "strict": False, **FUNCTION}])
+        response = await self.respond(
+            instructions=SYSTEM, tools=[{"type": "function", "strict": False, **FUNCTION}], **self.fields
+        )
         calls = [item for item in response.output if item.type == "function_call"]
         self.call_ids = [call.call_id for call in calls]
         return (
@@ -157,7 +162,7 @@ class MessagesAgent(Agent):
         }
 
     async def turn(self):
-        message = await self.create(**self.request())
+        message = await self.create(**self.request(), **self.fields)
         self.history.append(
             {"role": "assistant", "content": [b.model_dump(exclude_none=True) for b in message.content]}
         )

@@ -59,3 +59,14 @@ def test_a_template_that_takes_one_system_message_gets_later_ones_as_the_users()
     strict, lenient = (ChatTemplate(tiny_tokenizer(text + TEMPLATE), []) for text in (check, ""))
     first, second, late, both = ({"role": "system", "content": text} for text in ("A", "B", "C", "A\n\nB"))
     assert strict.prompt([first, second, user("Q"), late], ()) == lenient.prompt([both, user("Q\n\nC")], ())
+
+
+async def test_a_reply_that_comes_back_as_a_message_for_each_block_does_not_branch():
+    async with served([f"<think>why</think>Searching.{call('{}')}", "ok"], MessagesAgent) as (agent, session, engine):
+        agent.say("Q")
+        await agent.turn()
+        agent.history[1:] = [{"role": "assistant", "content": [block]} for block in agent.history[1]["content"]]
+        agent.answer(["found"])
+        agent.history[-1]["content"][0]["content"] = [{"type": "tool_reference", "tool_name": "grep"}]
+        await agent.turn()
+    assert len(session.tree.leaves()) == 1 and "<tool_response>grep" in engine.prompts()[1]

@@ -1,6 +1,6 @@
 """A turn's work grows with its new text."""
 
-from skyrl_agent.gateway import session as history
+from skyrl_agent.gateway import history
 from skyrl_agent.models.chat_template import ChatTemplate
 from tests.gateway.test_session import TOOLS, assistant, opened, user
 

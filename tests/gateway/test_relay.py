@@ -255,3 +255,17 @@ async def test_an_open_tag_is_closed_unless_the_endpoint_says_that_no_stop_text_
     async with relayed(web.json_response({"choices": [choice]})) as (_, endpoint, _):
         response = await ask(endpoint, "Q", stop=["</a>"], include_stop_str_in_output=True)
     assert response.json()["choices"][0]["message"]["content"] == "<a>1" + ending
+
+
+@pytest.mark.parametrize(
+    ("stopped", "whole", "content"),
+    [
+        ({"content": None, "reasoning": "End in "}, {"content": "<a>3</a> more", "reasoning": "</a>"}, "<a>3</a>"),
+        ("<think>End in ", "<think></a></think><a>3</a> more", "<think></a></think><a>3</a>"),
+    ],
+)
+async def test_a_reply_that_a_stop_text_ended_inside_its_reasoning_is_asked_for_again(stopped, whole, content):
+    async with relayed(stopped, whole) as (_, endpoint, served):
+        answer = await ask(endpoint, "Q", stop="</a>", include_stop_str_in_output=True)
+    assert answer.json()["choices"][0]["message"]["content"] == content
+    assert [request.get("stop") for request in served.requests] == [["</a>"], None]

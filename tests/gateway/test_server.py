@@ -57,7 +57,7 @@ async def test_an_address_is_on_loopback_unguessable_and_good_for_one_episode():
     ("messages", "fields", "advice"),
     [
         ([], {}, "messages"),
-        (QUESTION, {"n": 2}, "n must be 1"),
+        (QUESTION, {"n": 5}, "this episode has 4 left"),
         ([{"role": "robot", "content": ""}], {}, "robot"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "must be text"),
         ([{"role": "assistant", "tool_calls": [{}]}], {}, "function.name"),

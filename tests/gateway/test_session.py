@@ -3,6 +3,8 @@
 import asyncio
 import json
 import random
+import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -71,8 +73,10 @@ async def test_a_plain_conversation_has_the_ids_that_the_template_gives(tokenize
         assistant(" Yes.\n"),
         assistant("<think>why</think>Yes."),
         assistant([{"type": "text", "text": "Yes."}]),
+        assistant([{"type": "thinking", "thinking": "why"}, {"type": "text", "text": "Yes."}]),
+        assistant("Yes.") | {"reasoning": "why", "tool_calls": None, "refusal": None},
     ],
-    ids=["stripped", "padded", "inline", "parts"],
+    ids=["stripped", "padded", "inline", "parts", "thinking part", "other fields"],
 )
 async def test_reasoning_stays_in_context_whatever_the_harness_and_the_template_do(returned):
     session, engine = opened(["<think>\nwhy\n</think>\n\nYes."])
@@ -135,6 +139,84 @@ async def test_tool_calls_match_by_name_and_arguments(tokenizer):
     assert second.startswith(f"{first}Looking.\n{CALL}<|im_end|>\n<|im_start|>user\n<tool_response>")
     assert second.count("file.txt") == 1
     assert len(session.tree.leaves()) == 1
+
+
+@pytest.mark.parametrize(
+    ("sampled", "returned"),
+    [
+        ('{"a": 2.0, "b": 1e2}', '{"b":100,"a":2}'),
+        ('{"a": "é"}', '{"a": "\\u00e9"}'),
+        ("{}", ""),
+        ('{"a": 1}', {"a": 1}),
+    ],
+)
+async def test_arguments_may_come_back_in_another_spelling(sampled, returned):
+    session, _ = opened([f'<tool_call>{{"name": "bash", "arguments": {sampled}}}</tool_call>'])
+    await session.reply([user("Q")], TOOLS)
+    reply = assistant(None) | {"tool_calls": [{"id": "new", "function": {"name": "bash", "arguments": returned}}]}
+    await session.reply([user("Q"), reply, {"role": "tool", "tool_call_id": "new", "content": "."}], TOOLS)
+    assert len(session.tree.leaves()) == 1
+
+
+@pytest.mark.parametrize(
+    ("ids", "orders", "shown"),
+    [
+        ("abc", ["cab", "bca"], ["a", "b", "c"]),
+        ("abc", ["c", "ca"], ["a", "", "c"]),
+        ("abc", ["bac", "b"], ["", "b"]),
+        ("abc", ["a", "ac", "acb"], ["a", "b", "c"]),
+        ("aab", ["baa"], ["b", "a", "a"]),
+        ("abc", ["yx"], ["y", "x"]),
+    ],
+    ids=["reordered", "missing", "withdrawn", "one by one", "repeated ids", "unknown ids"],
+)
+async def test_each_result_is_shown_against_its_own_call(ids, orders, shown):
+    session, engine = opened([CALL * 3, Cut("ok")])
+    reply = (await session.reply([user("Q")], TOOLS)).message
+    reply = reply | {"tool_calls": [call | {"id": own} for call, own in zip(reply["tool_calls"], ids, strict=True)]}
+    for order in orders:
+        results = [{"role": "tool", "tool_call_id": own, "content": own} for own in order]
+        await session.reply([user("Q"), reply, *results], TOOLS)
+    assert re.findall("<tool_response>(.*?)<", engine.prompts()[-1]) == shown
+    assert engine.prompts()[-1].startswith(engine.prompts()[0] + CALL * 3)
+
+
+async def test_a_template_that_shows_ids_gets_the_sampled_ones_whatever_the_harness_made_of_them():
+    template = tiny_tokenizer().chat_template.replace("+ m.content + '</tool", "+ m.tool_call_id + m.content + '</tool")
+    session, engine = opened([CALL * 2, "ok"], tiny_tokenizer(template))
+    calls = (await session.reply([user("Q")], TOOLS)).message["tool_calls"]
+    reply = assistant("") | {"tool_calls": [call | {"id": own} for call, own in zip(calls, "ab", strict=True)]}
+    results = [{"role": "tool", "tool_call_id": own, "content": f" {own}"} for own in "ba"]
+    await session.reply([user("Q"), reply, *results], TOOLS)
+    assert re.findall("<tool_response>(.*?)<", engine.prompts()[1]) == [f"{calls[0]['id']} a", f"{calls[1]['id']} b"]
+
+
+def stopping(pieces, **rules):
+    """A session whose engine says that a stop text ended each piece."""
+    session, engine = opened(list(map(Cut, pieces)), **rules)
+    generate = engine.generate
+
+    async def stopped(request):
+        return replace(await generate(request), finish_reason="stop", waited_seconds=1.0)
+
+    engine.generate = stopped
+    return session, engine
+
+
+async def test_a_stop_text_inside_reasoning_does_not_end_the_reply():
+    session, engine = stopping(["<think>End in </sql>", ", yes </sql>", "</think><sql>3</sql>"])
+    reply = await session.reply([user("Q")], stop=["</sql>"], keeps_stop=True)
+    assert reply.message == assistant("<sql>3</sql>") | {"reasoning_content": "End in </sql>, yes </sql>"}
+    assert (reply.stop_text, reply.was_cut, session.waited_seconds) == ("</sql>", False, 3)
+    assert len({request.max_length for request in engine.requests}) == len(list(session.tree.replies())) == 1
+    assert len({request.seed for request in engine.requests}) == 3
+    assert_trains_what_was_sampled(session.tree, engine.sampled["e"])
+
+
+async def test_reasoning_that_keeps_naming_a_stop_text_is_cut_at_the_limit():
+    session, _ = stopping(["<think>X", "X"], max_seq_len=30)
+    reply = await session.reply([user("Q")], stop=["X"])
+    assert (reply.was_cut, reply.stop_text, reply.prompt_tokens + reply.reply_tokens) == (True, None, 30)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import asynccontextmanager
 
 import httpx
@@ -38,7 +39,7 @@ def call(arguments, name="bash"):
 
 SCRIPT = [
     "<think>why</think>Two at once." + call('{"z": 1.50, "command":"ls"}') + call('{"command": "é\u2028🌍"}'),
-    call("{}"),
+    f"<think>{call('{}', 'drafted')}</think>{call('{}')}Then text.",
     Cut("<think>and th"),
     "",
     " Done.\n",
@@ -46,7 +47,7 @@ SCRIPT = [
 ]
 REPLIES = [
     ("why", "Two at once.", [("bash", {"z": 1.5, "command": "ls"}), ("bash", {"command": "é\u2028🌍"})], False),
-    ("", "", [("bash", {})], False),
+    (call("{}", "drafted"), "Then text.", [("bash", {})], False),
     ("and th", "", [], True),
     ("", "", [], False),
     ("", " Done.\n", [], False),
@@ -196,6 +197,29 @@ async def test_a_reply_that_is_asked_for_again_is_continued_from_the_one_that_wa
         await agent.turn()
     assert "kept" in engine.prompts()[-1] and "lost" not in engine.prompts()[-1]
     assert_trains_what_was_sampled(session.tree, engine.sampled["e"])
+
+
+@every_agent
+async def test_results_that_come_back_in_another_order_are_shown_in_the_order_of_their_calls(agent_class):
+    async with served([call("{}") * 3, "ok"], agent_class) as (agent, session, engine):
+        agent.say("Q")
+        await agent.turn()
+        agent.call_ids = [agent.call_ids[index] for index in (2, 0, 1)]
+        agent.answer(["third", "first", "second"])
+        await agent.turn()
+    assert re.findall("<tool_response>(.*?)<", engine.prompts()[1]) == ["first", "second", "third"]
+    assert len(session.tree.leaves()) == 1
+
+
+@every_format
+async def test_a_system_message_after_a_reply_is_in_the_prompt(agent_class):
+    async with served(["ok"], agent_class) as (agent, session, engine):
+        agent.say("Q")
+        await agent.turn()
+        agent.history.append({"role": "system", "content": "One turn left."})
+        await agent.turn()
+    assert "ok<|im_end|>\n<|im_start|>system\nOne turn left." in engine.prompts()[1]
+    assert len(session.tree.leaves()) == 1
 
 
 def said(*blocks, role="user"):
