@@ -27,6 +27,7 @@ from skyrl_agent.gateway.config import GatewayConfig
 from skyrl_agent.gateway.endpoint import LIMIT_CODES, Endpoint, EngineActivity
 from skyrl_agent.gateway.session import BaseSession, ContextOverflowError, Session, SessionClosedError, SessionRules
 from skyrl_agent.gateway.wire import Answer, Json, Stream
+from skyrl_agent.inference.admission import Admission
 from skyrl_agent.inference.engine import Engine
 from skyrl_agent.models.chat_template import ChatTemplate
 from skyrl_agent.models.messages import InvalidRequestError
@@ -81,6 +82,7 @@ class BaseGateway[S: BaseSession](ABC):
         self._config = config
         self._model = model
         self.activity = EngineActivity()
+        self.admission: Admission[Any] | None = None
         self._sessions: dict[str, S] = {}
         self._strays: deque[float] = deque(maxlen=_FLOOD_REQUESTS)  # when requests came that no episode needed
         self._flooded_at: float | None = None
@@ -218,6 +220,7 @@ class Gateway(BaseGateway[Session]):
 
     def __init__(self, engine: Engine, template: ChatTemplate, config: GatewayConfig, model: str = "policy") -> None:
         super().__init__(config, model)
+        self.admission = getattr(engine, "admission", None)
         self._engine = engine
         self._template = template
 

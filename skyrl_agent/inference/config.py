@@ -43,8 +43,8 @@ class EngineConfig(Section):
     """The model name that harnesses are given."""
     max_num_seqs: PositiveInt = 256
     """The most requests in one batch."""
-    max_num_batched_tokens: PositiveInt = 2048
-    """The most tokens in one forward pass. Longer prompts take several."""
+    max_num_batched_tokens: PositiveInt | None = None
+    """The most tokens in one forward pass. Longer prompts take several. Embedded: 2,048. vLLM chooses by its device."""
     kv_cache_gb: float | None = Field(default=None, gt=0)
     """Memory for cached keys and values. Embedded: 1 GB on a CPU and 15% of a GPU, and never less than one context.
     vLLM: 2 GB on a CPU, and on a GPU what `gpu_memory_utilization` leaves."""

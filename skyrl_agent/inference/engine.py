@@ -48,11 +48,14 @@ class Completion:
     versions: list[int]
     finish_reason: FinishReason
     waited_seconds: float = 0.0
-    """Not the agent's: the time until the first token, and what each sync cost, with computing the context again."""
+    """Not the agent's: admission, the queue, preemption, and what each sync cost, with computing the context again."""
 
 
 class Engine(Protocol):
-    """Turns token ids into sampled ids. `embedded/` and `vllm/` each hold one."""
+    """Turns token ids into sampled ids. `embedded/` and `vllm/` each hold one.
+
+    One that schedules whole episodes also has an `admission`, which the generator tells when each begins and ends.
+    """
 
     async def generate(self, request: Request) -> Completion:
         """Sample one reply. Cancelling the call frees the request."""

@@ -10,6 +10,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -211,20 +212,27 @@ class Generator:
         return replace(episode, attempts=policy.attempts)
 
     async def _try(self, rollout: _Rollout, policy: _RetryPolicy) -> Episode:
-        """Wait for the limiter, and play. The limiter also backs off from a busy provider, and gives up on it."""
+        """Wait until the engines will soon need an episode, then for the limiter, and play.
+
+        The limiter also backs off from a busy provider, and gives up on it.
+        """
         if policy.queued_at is None:
             policy.queued_at = time.monotonic()
-        async with self._limiter.slot(rollout.priority):
+        episode_id, admission = uuid.uuid4().hex, self._gateway.admission
+        scheduled = admission.episode(episode_id, rollout.priority) if admission else nullcontext()
+        async with scheduled, self._limiter.slot(rollout.priority):
             queued = time.monotonic() - policy.queued_at
-            episode, was_held = await self._play_once(rollout, queued, may_replay=policy.may_replay)
+            episode, was_held = await self._play_once(rollout, episode_id, queued, may_replay=policy.may_replay)
         if was_held and rollout.may_sample:
             await rollout.may_sample.wait()
             raise TryAgain
         return episode
 
-    async def _play_once(self, rollout: _Rollout, queued: float, *, may_replay: bool) -> tuple[Episode, bool]:
+    async def _play_once(
+        self, rollout: _Rollout, episode_id: str, queued: float, *, may_replay: bool
+    ) -> tuple[Episode, bool]:
         """Play an episode. Also say whether it ended while its first call was held back, which is not its own doing."""
-        task, episode_id, started = rollout.task, uuid.uuid4().hex, time.monotonic()
+        task, started = rollout.task, time.monotonic()
         rules = self._rules[rollout.phase]
         with self._gateway.open(rules, episode_id=episode_id, seed=rollout.seed) as (session, endpoint):
             session.may_sample = rollout.may_sample

@@ -142,7 +142,7 @@ class Relay:
         return self.calls.count(route)
 
     async def _handle(self, call):
-        if call.path != "/health":
+        if call.path not in ("/health", "/metrics"):
             self.calls.append(call.path_qs)
         return await self.faults.get(call.path, self.pass_on)(call)
 

@@ -60,7 +60,7 @@ class SharedDecoder:
     def __init__(self, model: PreTrainedModel, config: EngineConfig, max_seq_len: int, cache_bytes: int) -> None:
         self.computed_tokens = 0
         self._forward = create_forward_pass(model)
-        self._token_budget = config.max_num_batched_tokens
+        self._token_budget = config.max_num_batched_tokens or 2048
         sizes = model.config.get_text_config()
         self._heads_per_key = sizes.num_attention_heads // sizes.num_key_value_heads
         width, layers = head_width(sizes), pooled_layers(sizes, sizes.num_hidden_layers)

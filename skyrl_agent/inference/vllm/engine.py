@@ -4,13 +4,14 @@ import asyncio
 import random
 import secrets
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from skyrl_agent.errors import RunError, UserError
+from skyrl_agent.inference.admission import Admission, EpisodeState
 from skyrl_agent.inference.engine import (
     Completion,
     Decode,
@@ -26,7 +27,6 @@ MAX_RESTARTS = 3
 """Of one server, between two syncs."""
 
 
-_REMEMBERED_EPISODES = 2**16  # no one says when an episode ends
 _MAX_INTERRUPTIONS = 5  # in a row, that gave no token and that no sync explains
 
 
@@ -93,9 +93,13 @@ class ServerPool:
             dead = [server for server in self.servers if not server.is_up]
             if dead and self._may_revive and self._reviving is None:
                 self._reviving = asyncio.create_task(self._revive(dead))
-            if ready := [server for server in self.servers if server.is_up and server in self._ready]:
+            if ready := self._ready_now():
                 return ready
             await self._changed.wait()
+
+    def caches(self) -> dict[VllmServer, float]:
+        """Return the cache size of each server that can sample. While none can, all are expected back."""
+        return {server: server.cache_tokens for server in self._ready_now() or self.servers}
 
     def open(self, version: int | None) -> None:
         """Let requests in again. Every server that is up now holds `version`."""
@@ -157,6 +161,9 @@ class ServerPool:
     async def _revive_unchanged(self, servers: list[VllmServer]) -> None:
         await each(servers, self.restart)
 
+    def _ready_now(self) -> list[VllmServer]:
+        return [server for server in self.servers if server.is_up and server in self._ready]
+
     def _raise_failure(self) -> None:
         if self._failure:
             raise self._failure
@@ -191,8 +198,6 @@ class PartialReply:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
-    sampling_seconds: float = 0.0
-    """From each piece's first token to its last. All other time is waiting."""
 
     def rest(self) -> Request:
         """What to ask a server for next."""
@@ -215,7 +220,6 @@ class PartialReply:
         self.token_ids += kept
         self.logprobs += piece.logprobs[:stop]
         self.versions += [version] * len(kept)
-        self.sampling_seconds += piece.ended_at - piece.first_token_at
         if stop or piece.finish_reason == "stop":
             self.finish_reason = "stop"
         elif len(self.token_ids) >= self.request.max_tokens or (is_short and piece.finish_reason == "length"):
@@ -231,8 +235,25 @@ class PartialReply:
         return None
 
 
+class DecodePace:
+    """Measures how long a token takes while nothing holds it up. Only that time is the agent's.
+
+    vLLM does not say when it has preempted a request, or stalled it to compute other prompts.
+    """
+
+    def __init__(self) -> None:
+        self._recent: deque[float] = deque(maxlen=4096)
+
+    def record(self, seconds: float, tokens: int) -> None:
+        self._recent.append(seconds / tokens)
+
+    def seconds_for(self, tokens: int) -> float:
+        """Return their time at the pace of the quickest tenth of recent stretches, of all requests."""
+        return tokens * sorted(self._recent)[len(self._recent) // 10] if self._recent else 0.0
+
+
 class VllmEngine:
-    """Spreads requests over vLLM servers, and keeps each episode on one.
+    """Samples from vLLM servers. `admission` gives each episode its server, and holds it back while none has room.
 
     A request that a sync aborts goes on from its ids. Without `decode`, one with stop texts starts over.
     """
@@ -244,18 +265,26 @@ class VllmEngine:
         self._max_seq_len = max_seq_len
         self._seeded = seeded
         self._decode = decode
-        self._homes: OrderedDict[str, VllmServer] = OrderedDict()
-        self._requests = Counter[VllmServer]()
-        self._episodes = Counter[VllmServer]()
+        self._pace = DecodePace()
+        self.admission = Admission(pool.caches, max_seq_len)
 
     async def generate(self, request: Request) -> Completion:
         request.check_fits(self._max_seq_len)
+        with self.admission.call(request) as episode:
+            return await self._generate(request, episode)
+
+    async def aclose(self) -> None:
+        await self._pool.aclose()
+
+    async def _generate(self, request: Request, episode: EpisodeState[VllmServer]) -> Completion:
         started, reply, interruptions = time.monotonic(), PartialReply(request, self._decode), 0
         while reply.finish_reason is None:
-            server = self._choose(request.episode_id, await self._pool.ready())
+            server = await self.admission.server_for(episode)
+            if server not in await self._pool.ready():
+                continue
             version, closings, had = self._pool.version, self._pool.closings, len(reply.token_ids)
             try:
-                piece = await self._sample(server, reply.rest(), version)
+                piece = await self._sample(server, reply.rest(), version, episode)
             except ServerDownError:
                 continue  # the pool gives up on a server that keeps dying
             met_sync = self._pool.closings != closings
@@ -270,36 +299,31 @@ class VllmEngine:
                     f"vLLM turned away or aborted one request {_MAX_INTERRUPTIONS} times. "
                     "Something else is pausing a server."
                 )
-        waited = time.monotonic() - started - reply.sampling_seconds
+        waited = max(0.0, time.monotonic() - started - self._pace.seconds_for(len(reply.token_ids) - 1))
         return Completion(reply.token_ids, reply.logprobs, reply.versions, reply.finish_reason, waited)
 
-    async def aclose(self) -> None:
-        await self._pool.aclose()
-
-    async def _sample(self, server: VllmServer, request: Request, version: int | None) -> Sampled | None:
+    async def _sample(
+        self, server: VllmServer, request: Request, version: int | None, episode: EpisodeState[VllmServer]
+    ) -> Sampled | None:
         """Sample one piece. Returns None if it gave no token, or broke off before it named the weights."""
-        self._requests[server] += 1
+        last_at: float | None = None
+
+        def on_tokens(count: int) -> None:
+            nonlocal last_at
+            now = time.monotonic()
+            if last_at is not None:
+                self._pace.record(now - last_at, count)
+            last_at = now
+            episode.tokens += count
+
         try:
-            piece = await sample(server, request, self._pool.label(version or 0), seeded=self._seeded)
+            salt = self._pool.label(version or 0)
+            piece = await sample(server, request, salt, seeded=self._seeded, on_tokens=on_tokens)
         except ServerCallError as error:
             if error.status != 503:  # a sync paused the server while the request was on its way
                 raise
             return None
-        finally:
-            self._requests[server] -= 1
         return piece if piece.token_ids and piece.finish_reason in ("stop", "length", "abort") else None
-
-    def _choose(self, episode_id: str, ready: list[VllmServer]) -> VllmServer:
-        server = self._homes.pop(episode_id, None)
-        if server is None or server not in ready:
-            # Episodes between two turns have no request running, so a tie goes to the server that was given fewest.
-            server = min(ready, key=lambda server: (self._requests[server], self._episodes[server]))
-            self._episodes[server] += 1
-        if episode_id:
-            self._homes[episode_id] = server
-            if len(self._homes) > _REMEMBERED_EPISODES:
-                self._homes.popitem(last=False)
-        return server
 
     def _stop_as_stale(self, server: VllmServer, piece: Sampled) -> NoReturn:
         ours = self._pool.label(self._pool.version or 0)

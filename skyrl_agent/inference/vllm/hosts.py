@@ -178,7 +178,6 @@ def server_arguments(
         "max_model_len": max_seq_len,
         "tensor_parallel_size": config.tensor_parallel_size,
         "max_num_seqs": config.max_num_seqs,
-        "max_num_batched_tokens": max(config.max_num_batched_tokens, config.max_num_seqs),  # vLLM refuses fewer
         "enable_prefix_caching": True,
         "enforce_eager": config.enforce_eager or not on_gpu,
         "disable_uvicorn_access_log": True,
@@ -191,7 +190,8 @@ def server_arguments(
         settings |= {"gpu_memory_utilization": config.gpu_memory_utilization, "enable_sleep_mode": sleeps}
     else:  # the CPU build crashes when it splits the prompt of a request that has a seed
         settings["enable_chunked_prefill"] = False
-        settings["max_num_batched_tokens"] = max(settings["max_num_batched_tokens"], max_seq_len)
+    if tokens := config.max_num_batched_tokens:  # vLLM refuses fewer than these
+        settings["max_num_batched_tokens"] = max(tokens, config.max_num_seqs, 0 if on_gpu else max_seq_len)
     if cache_gb := config.kv_cache_gb or (0 if on_gpu else _CPU_KV_CACHE_GB):
         settings["kv_cache_memory_bytes"] = int(cache_gb * 2**30)
     if transfer in ("nccl", "ipc"):

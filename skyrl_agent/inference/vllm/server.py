@@ -3,10 +3,12 @@
 import asyncio
 import json
 import logging
+import math
+import re
 import time
-from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import aiohttp
@@ -31,8 +33,8 @@ _CONNECTION_ATTEMPTS = 3
 
 ROUTE = "/inference/v1/generate"
 
-# Replies are streamed only for their first token, which always comes alone, and marks the end of the queueing.
-_TOKENS_PER_EVENT = 256
+# Replies are streamed to time them and to follow their use of the cache. The first token always comes alone.
+_TOKENS_PER_EVENT = 32
 
 
 class ServerDownError(Exception):
@@ -51,13 +53,6 @@ class ServerCallError(RunError):
 class Launch:
     host: Host
     command: ServerCommand
-
-
-@dataclass(frozen=True)
-class Streamed:
-    events: list[Any]
-    first_at: float
-    """When the first of them came, by `time.monotonic`."""
 
 
 def create_session() -> aiohttp.ClientSession:
@@ -84,6 +79,8 @@ class VllmServer:
         self.name = f"vLLM engine {index}" + (f" at {self.url}" if self.url else "")
         self.cause: str | None = None
         """Why it last went down."""
+        self.cache_tokens = math.inf
+        """How many its KV cache holds, if it says."""
         self._launch = None if isinstance(source, str) else source
         self._session = session
         self._death: asyncio.Future[None] | None = None
@@ -107,6 +104,7 @@ class VllmServer:
                 self.cause = cause or f"it did not answer within {timeout} s: {silence}"
                 raise ServerDownError(self.cause)
             await asyncio.sleep(_POLL_SECONDS)
+        self.cache_tokens = await self._read_cache_size()
         self._death = asyncio.get_running_loop().create_future()
         self._watching = asyncio.create_task(self._watch())
 
@@ -124,15 +122,15 @@ class VllmServer:
     async def post(self, route: str, body: Any = None) -> Any:
         return await self._while_up(route, self._exchange("POST", route, body))
 
-    async def stream(self, route: str, body: Any) -> Streamed:
-        """The server-sent events of a call that is safe to repeat."""
+    async def stream(self, route: str, body: Any, on_events: Callable[[list[Any]], None]) -> list[Any]:
+        """Return the server-sent events of a call that is safe to repeat. `on_events` sees them as they come."""
         for _ in range(_CONNECTION_ATTEMPTS - 1):
             try:
-                return await self._while_up(route, self._read_events(route, body))
+                return await self._while_up(route, self._read_events(route, body, on_events))
             except ServerCallError as error:
                 if error.status is not None:
                     raise
-        return await self._while_up(route, self._read_events(route, body))
+        return await self._while_up(route, self._read_events(route, body, on_events))
 
     async def explain(self, failure: str, status: int | None = None) -> NoReturn:
         """Raise what a failed call means: that the server has died, or that it refused."""
@@ -172,16 +170,30 @@ class VllmServer:
         async with asyncio.timeout(CALL_SECONDS), self._response(method, route, body) as response:
             return json.loads(await response.read() or "null")
 
-    async def _read_events(self, route: str, body: Any) -> Streamed:
+    async def _read_events(self, route: str, body: Any, on_events: Callable[[list[Any]], None]) -> list[Any]:
+        events, rest = [], b""
         async with self._response("POST", route, body) as response:
-            first = await response.content.readany()
-            first_at = time.monotonic()
-            lines = (first + await response.content.read()).splitlines()
-        events = [json.loads(line[5:]) for line in lines if line.startswith(b"data: {")]
-        for event in events:
-            if error := event.get("error"):
-                raise ServerCallError(f"{error.get('code')}: {error.get('message')}", error.get("code") or 500)
-        return Streamed(events, first_at)
+            async for data in response.content.iter_any():  # not by line: aiohttp limits their length
+                *lines, rest = (rest + data).split(b"\n")
+                new = [json.loads(line[5:]) for line in lines if line.startswith(b"data: {")]
+                for event in new:
+                    if error := event.get("error"):
+                        raise ServerCallError(f"{error.get('code')}: {error.get('message')}", error.get("code") or 500)
+                on_events(new)
+                events += new
+        return events
+
+    async def _read_cache_size(self) -> float:
+        with suppress(ServerCallError, aiohttp.ClientError, OSError):
+            async with asyncio.timeout(_SILENCE_SECONDS), self._response("GET", "/metrics", None) as response:
+                if sizes := re.findall(r'kv_cache_size_tokens="(\d+)"', await response.text()):
+                    return sum(map(int, sizes))
+        logger.warning(
+            "%s does not report the size of its cache at /metrics, so no episode is held back when that is full. "
+            "Start it without --disable-log-stats.",
+            self.name,
+        )
+        return math.inf
 
     async def _watch(self) -> None:
         while self.is_up:
@@ -227,12 +239,25 @@ class Sampled:
     """After `abort` too, the tokens are all that were sampled, with their labels."""
     labels: set[str]
     """Of the weights that the server says it sampled from."""
-    first_token_at: float
-    ended_at: float = field(default_factory=time.monotonic)
 
 
-async def sample(server: VllmServer, request: Request, cache_salt: str, *, seeded: bool) -> Sampled:
-    """Sample from token ids. Only requests with the same `cache_salt` share cached prefixes."""
+async def sample(
+    server: VllmServer,
+    request: Request,
+    cache_salt: str,
+    *,
+    seeded: bool,
+    on_tokens: Callable[[int], None] = lambda _: None,
+) -> Sampled:
+    """Sample from token ids, and tell `on_tokens` how many arrive each time that some do.
+
+    Only requests with the same `cache_salt` share cached prefixes.
+    """
+
+    def on_events(events: list[Any]) -> None:
+        if count := sum(len(choice.get("token_ids") or ()) for event in events for choice in event["choices"]):
+            on_tokens(count)
+
     sampling = request.sampling
     parameters = {
         "temperature": sampling.temperature,
@@ -249,8 +274,8 @@ async def sample(server: VllmServer, request: Request, cache_salt: str, *, seede
         "stream_interval": _TOKENS_PER_EVENT,
     }
     body = {"token_ids": list(request.prompt_ids), "sampling_params": parameters, "cache_salt": cache_salt}
-    streamed = await server.stream(ROUTE, body | {"stream": True})
-    choices: list[Any] = [choice for event in streamed.events for choice in event["choices"]]
+    events = await server.stream(ROUTE, body | {"stream": True}, on_events)
+    choices: list[Any] = [choice for event in events for choice in event["choices"]]
     filled = [choice for choice in choices if choice.get("token_ids")]
     logprobs = [entry["logprob"] for choice in filled for entry in choice["logprobs"]["content"]]
     return Sampled(
@@ -258,7 +283,6 @@ async def sample(server: VllmServer, request: Request, cache_salt: str, *, seede
         logprobs if sampling.temperature else [0.0] * len(logprobs),
         choices[-1].get("finish_reason") if choices else None,
         {span["version"] for choice in choices for span in choice.get("weight_versions") or ()},
-        streamed.first_at,
     )
 
 

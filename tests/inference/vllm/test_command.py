@@ -20,8 +20,14 @@ def test_the_config_reaches_the_command_line():
         *("--gpu-memory-utilization=0.7", "--enable-sleep-mode", '--weight-transfer-config={"backend": "ipc"}'),
         *("--quantization=fp8", "--enable-log-requests", "--no-enable-prefix-caching"),
     } <= set(words)
-    left_out = ("--enable-prefix", "log-stats", "--seed", "chunked", "kv-cache")
+    left_out = ("--enable-prefix", "log-stats", "--seed", "chunked", "kv-cache", "batched-tokens")
     assert not [word for word in words if any(name in word for name in left_out)]
+
+
+def test_a_given_batch_size_is_raised_to_the_least_that_vllm_takes():
+    assert "--max-num-batched-tokens=1000" in arguments(max_num_batched_tokens=1000)
+    assert "--max-num-batched-tokens=256" in arguments(max_num_batched_tokens=1)
+    assert "--max-num-batched-tokens=4096" in arguments(on_gpu=False, max_num_batched_tokens=1000)
 
 
 def test_a_list_is_several_words_and_a_mapping_is_json():

@@ -12,7 +12,18 @@ from skyrl_agent.inference.vllm import server as server_module
 from skyrl_agent.inference.vllm.engine import MAX_RESTARTS
 from skyrl_agent.inference.vllm.server import ROUTE
 from tests.support.models import flat_logprobs, tiny_tokenizer
-from tests.support.vllm import KEY, MAX_SEQ_LEN, PROMPT, Relay, create_trainer, engines, eventually, request, tied_model
+from tests.support.vllm import (
+    KEY,
+    MAX_SEQ_LEN,
+    PROMPT,
+    Relay,
+    create_trainer,
+    engines,
+    eventually,
+    pretend,
+    request,
+    tied_model,
+)
 
 
 @pytest.fixture
@@ -130,18 +141,40 @@ async def test_a_request_that_vllm_refuses_fails_alone(engine):
 async def test_an_episode_stays_on_its_server_and_new_ones_go_to_the_least_loaded(relays, tmp_path):
     async with engines(tmp_path, relays) as (engine, sync):
         assert sync is None
-        for episode in "abab" + "aa":
-            await engine.generate(request(1, episode_id=episode))
-        assert [relay.count(ROUTE) for relay in relays] == [4, 2]
+        async with engine.admission.episode("a", 0), engine.admission.episode("b", 0):
+            for episode in "abab" + "aa":
+                await engine.generate(request(1, episode_id=episode))
+            assert [relay.count(ROUTE) for relay in relays] == [4, 2]
 
         released = stall(relays[0])
-        busy = asyncio.create_task(engine.generate(request(1, episode_id="a")))
+        busy = asyncio.create_task(engine.generate(request(1)))
         await eventually(lambda: relays[0].count(ROUTE) == 5)
-        for episode in "cde":
-            await engine.generate(request(1, episode_id=episode))
+        for _ in range(3):
+            await engine.generate(request(1))
         assert [relay.count(ROUTE) for relay in relays] == [5, 5]
         released.set()
         await busy
+
+
+async def test_a_server_reports_its_cache_and_streams_its_tokens(engine):
+    ((server, tokens),) = engine._pool.caches().items()
+    sizes = tied_model().config
+    token_bytes = sizes.num_hidden_layers * 2 * sizes.num_key_value_heads * sizes.head_dim * 4
+    assert tokens == pytest.approx(0.05 * 2**30 / token_bytes, rel=0.01)
+    counts = []
+    await server_module.sample(server, request(40), "salt", seeded=True, on_tokens=counts.append)
+    assert sum(counts) == 40
+
+
+async def test_a_server_that_hides_its_cache_takes_every_episode(relays, tmp_path, caplog):
+    relays[0].faults["/metrics"] = pretend
+    async with engines(tmp_path, relays[:1]) as (engine, _):
+        released = stall(relays[0])
+        generating = asyncio.gather(*(engine.generate(request(1)) for _ in range(40)))
+        await eventually(lambda: relays[0].count(ROUTE) == 40)
+        released.set()
+        await generating
+    assert "does not report the size of its cache" in caplog.text
 
 
 async def test_time_before_the_first_token_is_not_the_agents(relays, tmp_path):
