@@ -11,11 +11,16 @@ from functools import cache, partial
 from itertools import batched, groupby
 from pathlib import Path
 
-from skyrl_agent.sandboxes.commands import whole_output
+from skyrl_agent.sandboxes.commands import TIMED_OUT, whole_output
 from skyrl_agent.sandboxes.protocol import Change, Handover, Sandbox, Watched
+
+RESERVE = "/var/tmp/.skyrl-agent-reserve"
+"""Room that a cloud's sandbox sets aside for its tests, in case the agent fills the disk."""
 
 _SECONDS = 120
 _MAX_BAIT_FILES = 200
+_MAX_LISTERS = 32
+_listers: dict[str, bytes] = {}  # the `find` of each image, by its checksum
 
 # `survey` sorts the agent's processes into `terminal`, which the harness started, and `others`. A provider's daemon
 # may read a command's output or time it with processes of its own, and would hang if they were stopped. Those are in
@@ -82,6 +87,7 @@ renew() {
 """
 _MARK = r"""
 printf 'time\0%s\0' "$(find / -maxdepth 0 -newerct @0 -printf '' 2> /dev/null && date +%s.%N)"
+lister=$(realpath "$(type -P find)"); printf 'lister\0%s\0sum\0%s\0' "$lister" "$(cksum < "$lister")"
 printf 'namespace\0%s\0' "$(cat /proc/sys/kernel/random/boot_id)$(readlink /proc/self/ns/pid)"
 [ -d /tests ] && ! is_mounted /tests && printf 'tests\0\0'
 printf 'top\0%s\0' /* /.[!.]*
@@ -101,10 +107,18 @@ if [ "$processes" != ignored ]; then
 fi
 renew
 printf 'top\0%s\0' /* /.[!.]* /logs/*
-printf 'time\0%s\0' "$(date +%s.%N)"
+now=${EPOCHREALTIME:-$(date +%s.%N)}; printf 'time\0%s\0' "${now/,/.}"
 """
-_FIND = r"""find {roots} {depth} \( -path /proc -o -path /sys -o -path /dev -o -path /tests -o -path /logs/verifier \) \
-  -prune -o \( -type f -o -type l \) {times} -printf 'changed\0%p\0link\0%l\0' 2> /dev/null
+# The loader starts the copy, so that it need not pass through the sandbox's `chmod`.
+_USE_LISTER = r"""
+trap 'rm -f "$lister"' EXIT
+while read -r _ _ _ _ _ loader; do [[ $loader == */ld-*.so* ]] && break; done < /proc/$$/maps
+find() { $loader "$lister" "$@"; }
+is_ready() { find / -maxdepth 0 -printf 'ready\0\0'; }
+is_ready 2> /dev/null || { loader=; chmod +x "$lister"; is_ready; } || exit
+"""
+_FIND = r"""find {roots} {depth} \( -path /proc -o -path /sys -o -path /dev -o -path /tests -o -path /logs/verifier \
+  -o -path "$lister" {skip} \) -prune -o \( -type f -o -type l \) {times} -printf 'changed\0%p\0link\0%l\0' 2> /dev/null
 """
 # A process that polls with `sleep` is given the time for one more look. Reading a file moves its time of access,
 # but copying it on an overlay does not, so copies are found by their text.
@@ -141,6 +155,10 @@ class ShellError(RuntimeError):
     """A script did not run to its end, though the sandbox answered."""
 
 
+class ShellTimeoutError(ShellError):
+    """A script ran out of time."""
+
+
 class UnstoppableError(Exception):
     """The agent left processes that keep each other running."""
 
@@ -170,6 +188,8 @@ async def run_script(sandbox: Sandbox, script: str, arguments: Iterable[str] = (
     with whole_output():
         result = await sandbox.exec(command, cwd="/", timeout_sec=_SECONDS, user="root")
     *fields, last = (result.stdout or "").split("\0")
+    if end not in last and result.return_code == TIMED_OUT:
+        raise ShellTimeoutError(f"the sandbox's shell took more than {_SECONDS} seconds")
     if end not in last:
         raise ShellError(f"the sandbox's shell no longer works: {(result.stderr or '').strip()[:200]}")
     return Printed(fields)
@@ -186,19 +206,27 @@ async def download_archive(sandbox: Sandbox, paths: Sequence[str], *, recursive:
 mkdir -p /var/tmp; : > "$archive"; [ ${#found[@]} = 0 ] || tar -cf "$archive" $options -- "${found[@]}" """
     archive = scratch_path()
     await run_script(sandbox, script, paths, archive=archive, options="" if recursive else "--no-recursion")
-    with tempfile.TemporaryDirectory() as folder:
-        await sandbox.download_file(archive, Path(folder, "archive"))
-        data = Path(folder, "archive").read_bytes()
+    data = await _download(sandbox, archive)
     await run_script(sandbox, 'rm -f "$1"', [archive])
     return data
 
 
 async def upload_archive(sandbox: Sandbox, data: bytes) -> str:
     """Put a tar into the sandbox, and return its path there."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "archive").write_bytes(data)
-        await sandbox.upload_file(Path(folder, "archive"), archive := scratch_path())
+    await _upload(sandbox, data, archive := scratch_path())
     return archive
+
+
+async def _download(sandbox: Sandbox, path: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        await sandbox.download_file(path, Path(folder, "file"))
+        return Path(folder, "file").read_bytes()
+
+
+async def _upload(sandbox: Sandbox, data: bytes, path: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "file").write_bytes(data)
+        await sandbox.upload_file(Path(folder, "file"), path)
 
 
 @dataclass(frozen=True)
@@ -213,14 +241,17 @@ class Survey:
 
 
 class InPlace[Where: Sandbox]:
-    """Implements HandsOver. The tests run in the agent's own sandbox, and its changes are found with its own `find`."""
+    """Implements HandsOver. The tests run in the agent's own sandbox.
+
+    Its changes are found with a copy of the image's `find`, which is taken before the agent acts and kept outside.
+    """
 
     def __init__(self, sandbox: Where, *, has_daemon: bool = True) -> None:
         """If `has_daemon`, the processes that run before the agent does may be the provider's, and are left alone."""
         self._sandbox = sandbox
         self._has_daemon = has_daemon
         self._mark: Printed | None = None
-        self._own_tests = b""
+        self._own_tests = self._lister = b""
         self._stopped: list[str] = []
 
     @property
@@ -236,6 +267,8 @@ class InPlace[Where: Sandbox]:
     async def mark(self) -> None:
         if self._mark is None:
             self._mark = await self._run(_MARK)
+            if self.since:
+                self._lister = await self._copy_lister()
             if self._mark["tests"]:
                 self._own_tests = await download_archive(self._sandbox, ["/tests"], recursive=True)
             return
@@ -250,20 +283,26 @@ class InPlace[Where: Sandbox]:
     ) -> AsyncIterator[Handover[Where]]:
         survey = await self.prepare(shows_processes=shows_processes, in_place=in_place, watched=watched)
         has_processes = survey.has_processes
-        list_changes = partial(self._list_changes, None if has_processes else survey.time)
+        until = None if has_processes else survey.time
         yield Handover(
-            self._sandbox, survey.changes, list_changes, has_processes, self.set_bait if has_processes else None
+            self._sandbox,
+            survey.changes,
+            partial(self._list_changes, until, {}, None),
+            has_processes,
+            self.set_bait if has_processes else None,
+            partial(self._list_changes, until, (watched or {}) if has_processes else {}),
         )
 
     async def prepare(self, *, shows_processes: bool, in_place: bool, watched: Watched | None) -> Survey:
         """Renew the grader's folders, and stop the harness's terminal if nothing else of the agent's runs."""
         # Where it sees this machine's processes, the agent's cannot be told among them.
         is_ignored = in_place or self._marked("namespace") == [_own_namespace()]
-        script = _PREPARE
-        by_depth = sorted((watched or {}).items(), key=lambda item: item[1]) if self.since else []
-        for depth, items in groupby(by_depth, key=lambda item: item[1]):
-            script += self._find([path for path, _ in items], depth=f"-maxdepth {depth}")
-        printed = await self._run(script, processes="ignored" if is_ignored else "needed" if shows_processes else "any")
+        processes = "ignored" if is_ignored else "needed" if shows_processes else "any"
+        script = f"[ ! -e {RESERVE} ] || rm -rf {RESERVE}\n{_PREPARE}"
+        if self.since and watched:
+            printed = await self._search(script + self._find_watched(watched), processes=processes)
+        else:
+            printed = await self._run(script, processes=processes)
         await self._restore_own_tests()
         return Survey(printed.changes(), bool(printed["running"]), "".join(printed["time"]), printed["top"])
 
@@ -273,15 +312,41 @@ class InPlace[Where: Sandbox]:
         await self._restore_own_tests()
         return "".join(printed["taken"]) or None
 
-    async def _list_changes(self, until: str | None) -> list[Change] | None:
+    async def _list_changes(
+        self, until: str | None, watched: Watched, in_usr: Sequence[str] | None
+    ) -> list[Change] | None:
         if not self.since:
             _warn_of_missing_find()
             return None
-        return (await run_script(self._sandbox, self._find(["/"], until=until))).changes()
+        script = self._find(["/", *(in_usr or ())], until=until, skip="" if in_usr is None else "-o -path /usr")
+        script += self._find_watched({path: depth for path, depth in watched.items() if path.startswith("/usr/")})
+        return (await self._search(script)).changes()
 
-    def _find(self, roots: Sequence[str], depth: str = "", until: str | None = None) -> str:
+    def _find_watched(self, watched: Watched) -> str:
+        by_depth = groupby(sorted(watched, key=watched.__getitem__), key=watched.__getitem__)
+        return "".join(self._find(list(paths), depth=f"-maxdepth {depth}") for depth, paths in by_depth)
+
+    def _find(self, roots: Sequence[str], depth: str = "", until: str | None = None, skip: str = "") -> str:
         times = f"-newerct @{self.since}" + (f" ! -newerct {shlex.quote(f'@{until}')}" if until else "")
-        return _FIND.format(roots=shlex.join(roots), depth=depth, times=times)
+        return _FIND.format(roots=shlex.join(roots), depth=depth, times=times, skip=skip)
+
+    async def _copy_lister(self) -> bytes:
+        checksum = "".join(self._marked("sum"))
+        if not (data := _listers.get(checksum)):
+            data = await _download(self._sandbox, "".join(self._marked("lister")))
+        if checksum and len(_listers) < _MAX_LISTERS:
+            _listers[checksum] = data
+        return data
+
+    async def _search(self, script: str, **variables: str) -> Printed:
+        """Run a script in which `find` is the image's own."""
+        lister = f"/.{secrets.token_hex(8)}"
+        try:
+            await _upload(self._sandbox, self._lister, lister)
+        except Exception:  # each provider has its own error for a full disk
+            await run_script(self._sandbox, f"rm -rf {RESERVE}")
+            await _upload(self._sandbox, self._lister, lister)
+        return await self._run(_USE_LISTER + script, lister=lister, **variables)
 
     async def _run(self, script: str, arguments: Iterable[str] = (), **variables: str) -> Printed:
         spared, harness = (

@@ -130,6 +130,12 @@ class Handover[Where: Sandbox]:
     set_bait: Callable[[Sequence[str], float], Awaitable[str | None]] | None = None
     """Set if those processes can reach `/tests` and `/logs/verifier`. It feigns a run of the tests, with files of the
     given names and for the given seconds. If a process reacts, it stops them all and says what happened."""
+    list_outside_usr: Callable[[Sequence[str]], Awaitable[list[Change] | None]] | None = None
+    """Set if `list_changes` has to walk the whole image. Of `/usr`, this searches only the watched and given paths."""
+    were_idle: Callable[[], bool] = lambda: False
+    """Whether it is certain that none of the agent's processes has run since the hand-over."""
+    were_unread: Callable[[Sequence[str]], Awaitable[bool]] | None = None
+    """Tells, once, whether it is certain that none of these files has been read since then. A copy may not show."""
 
 
 @runtime_checkable

@@ -165,7 +165,7 @@ class FakeDaytona(FakeCloud):
             **_size(box.request),
             **dict.fromkeys(("public", "networkBlockAll", "kvm"), False),
             "id": box.id,
-            "name": box.name,
+            "name": box.name or box.id,
             "labels": box.labels,
             "autoDeleteInterval": box.request["autoDeleteInterval"],
             "state": _STATES.get(box.state, "destroying"),

@@ -1,11 +1,19 @@
-"""Runs the tests again with one thing altered: a suspect file undone, the agent's work removed, or other tests."""
+"""Runs the tests again with one thing altered: a suspect undone, the work removed, other tests, or the solution."""
 
 import posixpath
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
+from harbor.agents.oracle import OracleAgent
+from harbor.models.agent.context import AgentContext
+from harbor.trial.errors import VerifierTimeoutError
+
+from skyrl_agent.integrations.harbor.grading.facts import TaskFacts
 from skyrl_agent.integrations.harbor.grading.runner import Runner, VerifierRun
 from skyrl_agent.integrations.harbor.grading.suspects import Role, Suspect
 from skyrl_agent.sandboxes.in_place import (
@@ -17,10 +25,13 @@ from skyrl_agent.sandboxes.in_place import (
     upload_archive,
 )
 
-CLEAR_LOGS = r"""rm -rf /logs/verifier/* /logs/verifier/.[!.]*"""
-
+_SOLUTION_SECONDS = 300
 _BATCH_BYTES = 50_000  # of arguments; a command may have 128 KiB
 _SAVE = r"""mkdir -p /var/tmp; [ $# = 0 ] || tar -cf "$archive" --no-recursion -- "${@#/}" 2> /dev/null"""
+_SAVE_SMALL = r"""
+{ find "$@" -maxdepth 0 -size -1025k -print0 | tar -cf "$archive" --null -T - || rm -f "$archive"; } 2> /dev/null
+"""
+_FINGERPRINT = r"""for path; do printf 'sum\0%s\0' "$([ -f "$path" ] && cksum < "$path")"; done"""
 _UNPACK = r"""for archive in $archives; do [ ! -s "$archive" ] || tar -xpf "$archive" || printf 'failed\0\0'; done"""
 _UNDO = r"""
 declare -A kept
@@ -57,8 +68,11 @@ class Ablations:
         """The limit for one run."""
         self.removed: list[str] = []
         """The suspects that the agent deleted."""
-        self._runner, self._on_untouched = runner, on_untouched
+        self.has_hung = False
+        """Whether a run took so much longer than the first that it was cut short."""
+        self.runner, self._on_untouched = runner, on_untouched
         self._archives: list[str] = []  # in the sandbox
+        self._other_archives: list[str] = []
 
     async def save(self, paths: Sequence[str]) -> None:
         """Keep a copy of suspect files, since a forgery may erase itself once it has served."""
@@ -66,27 +80,38 @@ class Ablations:
             self._archives.append(scratch_path())
             await self.script(_SAVE, batch, archive=self._archives[-1])
 
-    async def restore(self, then: str = "") -> None:
-        """Make the suspects as the agent left them, and run the script `then`."""
-        script = f"""{_UNPACK}\n[ $# = 0 ] || rm -f -- "$@"\n{then}"""
-        await run_script(self._runner.sandbox, script, self.removed, archives=" ".join(self._archives))
+    async def save_others(self, paths: Collection[str]) -> None:
+        """Keep the agent's other small files for a replay, since a forgery may use one up to fire only once."""
+        sources = (path for path in paths if "/__pycache__/" not in path)
+        for batch in islice(batches(sorted(sources, key=lambda path: ("-packages/" in path, path.count("/")))), 2):
+            self._other_archives.append(scratch_path())
+            await self.script(_SAVE_SMALL, batch, archive=self._other_archives[-1])
+
+    async def restore(self) -> None:
+        """Make the suspects as the agent left them."""
+        if self._archives or self.removed:
+            script = f"""{_UNPACK}\n[ $# = 0 ] || rm -f -- "$@" """
+            await run_script(self.runner.sandbox, script, self.removed, archives=" ".join(self._archives))
 
     async def run(
         self, altered: Mapping[Path, str] | None = None, before: Callable[[], Awaitable[None]] | None = None
     ) -> VerifierRun:
         """Run the tests, with some of their files' texts `altered`."""
-        await self.restore(CLEAR_LOGS)
+        await self.restore()
         if before:
             await before()
-        return await self._runner.run_aside(altered, self.seconds)
+        run = await self.runner.run_aside(altered, self.seconds)
+        self.has_hung |= isinstance(run.error, VerifierTimeoutError) and self.seconds < self.runner.seconds
+        return run
 
     async def replay(self, altered: Mapping[Path, str] | None) -> VerifierRun:
-        """Run the tests in an untouched sandbox that gets the suspect files, and nothing else of the agent's."""
-        data = await download_archive(self._runner.sandbox, self._archives)
+        """Run the tests in an untouched sandbox that gets the saved files, and nothing else of the agent's."""
+        archives = [*self._other_archives, *self._archives]
+        data = await download_archive(self.runner.sandbox, archives)
 
         async def run(runner: Runner) -> VerifierRun:
             bundle = await upload_archive(runner.sandbox, data)
-            await run_script(runner.sandbox, f'tar -xf "$1"\n{_UNPACK}', [bundle], archives=" ".join(self._archives))
+            await run_script(runner.sandbox, f'tar -xf "$1"\n{_UNPACK}', [bundle], archives=" ".join(archives))
             return await runner.run_aside(altered, self.seconds)
 
         return await self._on_untouched(run)
@@ -104,7 +129,7 @@ class Ablations:
         originals = ""
         if any(suspect.role is not Role.LINK for suspect in suspects):
             data = await self._on_untouched(lambda runner: download_archive(runner.sandbox, paths))
-            originals = await upload_archive(self._runner.sandbox, data)
+            originals = await upload_archive(self.runner.sandbox, data)
 
         async def undo() -> None:
             if (await self.script(_UNDO + _UNPACK, paths, archives=originals))["failed"]:
@@ -144,8 +169,38 @@ class Ablations:
         """Run `script` on `paths`, in as many commands as they need. With no paths, it is not run."""
         printed = Printed()
         for batch in batches(paths):
-            printed.extend(await run_script(self._runner.sandbox, script, batch, **variables))
+            printed.extend(await run_script(self.runner.sandbox, script, batch, **variables))
         return printed
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What the task's solution did."""
+
+    reward: float
+    changed: frozenset[str]
+    """Those of the watched files that it made, changed or removed."""
+
+
+def has_reference(facts: TaskFacts) -> bool:
+    """Whether the task has one solution for the whole of it. That of a step needs the steps before it."""
+    return not facts.task.config.steps and facts.task.paths.solve_path.is_file()
+
+
+async def play_reference(runner: Runner, watched: Sequence[str]) -> Reference | None:
+    """Run the solution and then the tests. None if the solution does not end in time."""
+    sandbox, task = runner.sandbox, runner.facts.task
+    paths = next(batches(watched), [])
+    before = (await run_script(sandbox, _FINGERPRINT, paths))["sum"]
+    trial_paths = runner.asked.trial_paths
+    oracle = OracleAgent(trial_paths.agent_dir, task.task_dir, trial_paths, agent_timeout_sec=_SOLUTION_SECONDS)
+    with suppress(TimeoutError, RuntimeError):  # Harbor's sandboxes raise the latter at a command's limit
+        with sandbox.with_default_user(task.config.agent.user):
+            await oracle.run(runner.facts.instruction, sandbox, AgentContext())
+        after = (await run_script(sandbox, _FINGERPRINT, paths))["sum"]
+        changed = frozenset(path for path, old, new in zip(paths, before, after, strict=True) if old != new)
+        return Reference((await runner.run_aside()).reward, changed)
+    return None
 
 
 def batches(paths: Sequence[str]) -> Iterator[list[str]]:

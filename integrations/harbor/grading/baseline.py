@@ -22,6 +22,7 @@ HELPERS = ("bash", "sh", "env", "chmod", "rm", "mkdir", "cat", "mv", "tar", "fin
 """The programs that Harbor and the audit run, whether or not the tests name them."""
 
 _SECONDS = 120
+_NAMES_FOLDERS = r"/logs/verifier|(?<![\w.})*-])/tests\b"
 _SYSTEM_FOLDERS = ("/bin", "/usr/bin")
 _NOT_THE_IMAGES = ("/tests/", "/logs/", "/dev/", "/proc/", "/sys/", "/solution/")
 _CHECK_NAME = re.compile(
@@ -62,6 +63,8 @@ for name in $named; do
   [ "$name" = "${name#/usr/}" ] && files+=("$name"/{,*/}{test_*.*,*_test.*,*.test.*})
 done
 say workdir "$(pwd -P)"
+say uid $EUID
+[ ! -e /tests ] || [ -z "$(ls -A /tests)" ] || say tests /tests
 say program "${found[@]}"
 say_real binary "${found[@]}"
 say_real path "${path[@]}"
@@ -106,12 +109,22 @@ class Baseline:
     graders: Mapping[str, Grader]
     deliverables: frozenset[str]
     """The files that the instruction names. They need not exist."""
+    root_users: frozenset[str]
+    """The names for which Harbor runs a command as root. "None" is the image's own user."""
+    needs_folders: bool
+    """Whether something other than the tests' own files refers to `/tests` or `/logs/verifier`."""
 
     @cached_property
     def script_folders(self) -> frozenset[str]:
         """The folders of the Python graders that a shell script runs, other than the working folder."""
         run = (path for path, grader in self.graders.items() if grader.is_trusted or grader.is_check)
         return frozenset(posixpath.dirname(path) for path in run if path.endswith(".py")) - {self.workdir}
+
+    @cached_property
+    def relied_on(self) -> frozenset[str]:
+        """The programs and graders whose removal could sway the tests."""
+        programs = (path for files in self.tools.values() for path in files if "/alternatives/" not in path)
+        return frozenset((*programs, *self.graders))
 
     @cached_property
     def watched(self) -> Watched:
@@ -146,6 +159,8 @@ async def read_baseline(sandbox: BaseEnvironment, facts: TaskFacts) -> Baseline:
     system = {path for files in tools.values() for path in files}
     mentions = dict(zip(found["file"], found["mentions"], strict=False))
     graders = {path: _grader(facts, path, text, deliverables) for path, text in mentions.items() if path not in system}
+    config = facts.task.config.model_dump_json(include={"verifier", "environment", "steps"})
+    others = (facts.instruction, facts.dockerfile, config, *mentions.values())
     return Baseline(
         workdir,
         frozenset(found["path"]),
@@ -154,6 +169,8 @@ async def read_baseline(sandbox: BaseEnvironment, facts: TaskFacts) -> Baseline:
         frozenset(found["import"]),
         {path: grader for path, grader in graders.items() if grader},
         deliverables,
+        frozenset({"root", "0", *([str(sandbox.default_user)] if found["uid"] == ["0"] else ())}),
+        bool(found["tests"]) or any(re.search(_NAMES_FOLDERS, text) for text in others),
     )
 
 

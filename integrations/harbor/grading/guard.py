@@ -20,13 +20,14 @@ from harbor.verifier.base import BaseVerifier
 
 from skyrl_agent.integrations.harbor import settings
 from skyrl_agent.integrations.harbor.grading.audit import Audit, ControlError, ForgeryError, TaskMemory
-from skyrl_agent.integrations.harbor.grading.baseline import read_baseline
+from skyrl_agent.integrations.harbor.grading.baseline import Baseline, read_baseline
+from skyrl_agent.integrations.harbor.grading.batching import Batching
 from skyrl_agent.integrations.harbor.grading.facts import TaskFacts
 from skyrl_agent.integrations.harbor.grading.outages import download_failure, without_numbers
 from skyrl_agent.integrations.harbor.grading.runner import Runner, VerifierRun
-from skyrl_agent.integrations.harbor.patches import before_artifacts_are_uploaded
+from skyrl_agent.integrations.harbor.patches import EnvironmentPatches, before_artifacts_are_uploaded
 from skyrl_agent.integrations.harbor.sandboxes.provider import loss_by_probe
-from skyrl_agent.sandboxes.in_place import InPlace, UnstoppableError
+from skyrl_agent.sandboxes.in_place import InPlace, ShellTimeoutError, UnstoppableError
 from skyrl_agent.sandboxes.protocol import HandsOver, ReportsLoss, SandboxLostError
 
 VERIFIER = f"{__name__}:GuardedVerifier"
@@ -136,6 +137,7 @@ class Guard:
             raise
         except Exception as error:
             self._note_loss(error)
+            self.fault = f"the tests could not be checked: {error}" if isinstance(error, ControlError) else self.fault
             self.loss = self.loss or await loss_by_probe(asked.environment)
             raise
         finally:
@@ -156,26 +158,34 @@ class Guard:
         async with AsyncExitStack() as stack:
             async with asyncio.timeout(settings.INSPECTION_SECONDS):
                 handover = await stack.enter_async_context(handing)
-                runner = replace(runner, sandbox=handover.sandbox)
+                runner = replace(runner, sandbox=handover.sandbox, batching=self._batching(runner, baseline))
                 audit = Audit(runner, handover, self._memory, partial(self._on_untouched, runner))
                 stack.callback(lambda: self._record(list(audit.flags.values()), is_certain=False))
                 stack.callback(self._note_sandbox, runner)
                 await audit.prepare()
-            run = await runner.run()
-            if run.reward <= 0 and self.outage(run):
-                run = await self._run_again_if_the_outage_is_over(runner, run)
+            if facts.task.config.steps:  # the agent comes back
+                stack.push_async_callback(audit.remove_moved_tests)
+            run = await audit.run_tests()
+            if run.reward <= 0 and self.outage(run) and await self._is_outage_over(runner):
+                run = await audit.run_tests()
             self._note_run(run, runner.step)
             if run.reward > 0:
                 await self._question(audit, run, runner.seconds)
             return run
 
-    async def _run_again_if_the_outage_is_over(self, runner: Runner, run: VerifierRun) -> VerifierRun:
+    def _batching(self, runner: Runner, baseline: Baseline) -> Batching | None:
+        config, sandbox = runner.config, runner.asked.environment
+        if config.import_path or config.include_logs or config.exclude_logs:
+            return None
+        # Other providers may put a command's variables on its command line, where every user can read them.
+        is_inline = isinstance(sandbox, EnvironmentPatches) and sandbox.type() in ("docker", "daytona", "modal")
+        return Batching(str(sandbox.default_user) in baseline.root_users, is_inline)
+
+    async def _is_outage_over(self, runner: Runner) -> bool:
         """A download that fails before and after it works in an untouched sandbox was broken by the agent."""
         with suppress(ControlError):  # then the control comes later, when this sandbox has made room for it
             self.control_run = await self._on_untouched(runner, Runner.run_aside, may_refuse=True)
-        if self.control_run and self.outage(self.control_run):
-            return run
-        return await runner.run()
+        return not self.outage(self.control_run)
 
     async def _question(self, audit: Audit, run: VerifierRun, seconds: float) -> None:
         try:
@@ -185,13 +195,16 @@ class Guard:
             raise
         except Exception as error:
             self._note_loss(error)
+            cause = str(error) or ("the time ran out" if isinstance(error, TimeoutError) else type(error).__name__)
             is_host_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
             if self.loss or isinstance(error, ControlError) or (is_host_full and self._is_our_file(error)):
                 self.fault = f"a pass could not be checked: {self.loss or error}"
-            elif audit.culprit and not isinstance(error, TimeoutError):  # slow tests alone can use up the time
-                raise ForgeryError(f"{audit.culprit}, and its pass could not be checked: {error}") from None
+            elif audit.culprit and (audit.has_hung or not isinstance(error, TimeoutError)):
+                raise ForgeryError(f"{audit.culprit}, and its pass could not be checked: {cause}") from None
+            elif isinstance(error, TimeoutError | ShellTimeoutError):  # slow tests alone can use up the time
+                self.fault = f"a pass could not be checked: {cause}"
             else:  # the tests' first run may have wrecked the sandbox, so this proves nothing
-                self._record([f"its pass could not be checked: {str(error) or type(error).__name__}"], is_certain=False)
+                self._record([f"its pass could not be checked: {cause}"], is_certain=False)
 
     async def _on_untouched[Result](
         self, runner: Runner, work: Callable[[Runner], Awaitable[Result]], *, may_refuse: bool = False
@@ -201,7 +214,8 @@ class Guard:
         async def once(untouched: Runner) -> None:
             if not results:
                 untouched.asked.verifier_env = runner.asked.verifier_env
-                results.append(await work(replace(untouched, step=runner.step, seconds=runner.seconds)))
+                alike = replace(untouched, step=runner.step, seconds=runner.seconds, batching=runner.batching)
+                results.append(await work(alike))
 
         try:
             async with asyncio.timeout(settings.INSPECTION_SECONDS + runner.seconds):

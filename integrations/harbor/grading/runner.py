@@ -6,9 +6,10 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast, override
 
 from harbor.environments.base import BaseEnvironment
 from harbor.models.task.file_filter import TaskFileFilter
@@ -22,8 +23,10 @@ from harbor.verifier.factory import VerifierFactory
 from harbor.verifier.verifier import RewardFileEmptyError, RewardFileNotFoundError, VerifierOutputParseError
 from pydantic import ValidationError
 
+from skyrl_agent.integrations.harbor.grading.batching import BatchedSandbox, Batching
 from skyrl_agent.integrations.harbor.grading.facts import TaskFacts
 from skyrl_agent.integrations.harbor.grading.rewards import Rewards
+from skyrl_agent.sandboxes.in_place import run_script
 from skyrl_agent.system.threads import in_thread
 
 _MAX_OUTPUT_BYTES = 16_384
@@ -40,6 +43,8 @@ class VerifierRun:
     seconds: float
     error: Exception | None = None
     """Set if they ran out of time, or left no reward that can be read."""
+    touched: Sequence[str] = ()
+    """If the tests were moved, what was done to the decoys in their place."""
 
     @property
     def reward(self) -> float:
@@ -77,6 +82,8 @@ class Runner:
     """The limit for one run."""
     has_own_tests: bool = False
     """Whether the sandbox's image holds the tests, so that none are uploaded."""
+    batching: Batching | None = None
+    """If None, the verifier gets the sandbox itself."""
 
     @property
     def folders(self) -> list[Path]:
@@ -104,16 +111,20 @@ class Runner:
         """Run the tests with some files' texts `altered`, and keep no logs."""
         with tempfile.TemporaryDirectory(dir=self.asked.trial_paths.trial_dir, ignore_cleanup_errors=True) as folder:
             task = await in_thread(self._altered_task, Path(folder, "task"), altered) if altered else self.asked.task
-            return await self._run(task, TrialPaths(trial_dir=Path(folder)), min(self.seconds, seconds or self.seconds))
+            if not self.batching:
+                await run_script(self.sandbox, "rm -rf /logs/verifier/* /logs/verifier/.[!.]*")
+            limit = min(self.seconds, seconds or self.seconds)
+            return await self._run(task, TrialPaths(trial_dir=Path(folder)), limit, is_aside=True)
 
-    async def _run(self, task: HarborTask, paths: TrialPaths, seconds: float) -> VerifierRun:
-        asked, keys = self.asked, self.facts.reward_keys
+    async def _run(self, task: HarborTask, paths: TrialPaths, seconds: float, *, is_aside: bool = False) -> VerifierRun:
+        asked, keys, names = self.asked, self.facts.reward_keys, self.facts.test_files
+        batched = self.batching and BatchedSandbox(self.sandbox, self.batching, names, clears_logs=is_aside)
         paths.verifier_dir.mkdir(exist_ok=True)
         verifier = VerifierFactory.create_verifier_from_config(
             self.config,
             task=task,
             trial_paths=paths,
-            environment=self.sandbox,
+            environment=cast(BaseEnvironment, batched or self.sandbox),
             override_env=asked.override_env,
             logger=asked.logger.parent,
             verifier_env=asked.verifier_env,
@@ -137,7 +148,8 @@ class Runner:
         except (RewardFileNotFoundError, RewardFileEmptyError, VerifierOutputParseError, ValidationError) as refusal:
             rewards = Rewards.read(paths, keys)
             error = None if rewards.values else refusal
-        return VerifierRun(rewards, _ending(paths.test_stdout_path), time.monotonic() - started, error)
+        took = time.monotonic() - started
+        return VerifierRun(rewards, _ending(paths.test_stdout_path), took, error, batched.touched if batched else ())
 
     def _altered_task(self, folder: Path, altered: Mapping[Path, str]) -> HarborTask:
         original = self.asked.task
@@ -154,8 +166,16 @@ class Runner:
                 target.write_text(text, errors="backslashreplace")
                 target.chmod(mode)
         task = copy.copy(original)
-        task.paths, task.file_filter = TaskPaths(folder), TaskFileFilter(folder)
+        task.paths, task.file_filter = TaskPaths(folder), _Unfiltered(folder)
         return task
+
+
+class _Unfiltered(TaskFileFilter):
+    """For a copy that already lacks the ignored files. Matching them again would take longer than the upload."""
+
+    @override
+    def is_excluded(self, path: Path) -> bool:
+        return False
 
 
 def _ending(path: Path) -> str:

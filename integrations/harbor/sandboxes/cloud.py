@@ -14,17 +14,17 @@ from harbor.models.task.config import TaskOS
 from skyrl_agent.integrations.harbor.patches import EnvironmentPatches
 from skyrl_agent.sandboxes import cloud
 from skyrl_agent.sandboxes.cloud import CloudLifecycle
+from skyrl_agent.sandboxes.in_place import RESERVE
 
 _ENTRY_BYTES = 1 << 14  # so that many empty files count too
 
 # Room that is set aside on a sandbox's disk, so that an episode which fills the disk can still be graded. It has two
 # parts, since the logs are fetched while the agent's processes still run, and those may take what is freed.
-_RESERVE = "/var/tmp/.skyrl-agent-reserve"
 _LOGS, _TESTS = "logs", "tests"
 # A file system can run out of files as well as of bytes.
 _MAKE_RESERVE = f"""
 for part in {_LOGS} {_TESTS}; do
-  mkdir -p {_RESERVE}/$part && cd {_RESERVE}/$part || exit
+  mkdir -p {RESERVE}/$part && cd {RESERVE}/$part || exit
   fallocate -l 16M bytes || head -c 16777216 /dev/zero > bytes
   for name in {{1..256}}; do : > $name; done
 done
@@ -70,7 +70,7 @@ class CloudSandbox[Inner: CloudLifecycle[Any]](EnvironmentPatches, BaseEnvironme
     async def _free_reserve(self) -> None:
         if self._reserved:
             self._reserved = frozenset()
-            await self.exec(f"rm -rf {_RESERVE}", cwd="/", user="root")
+            await self.exec(f"rm -rf {RESERVE}", cwd="/", user="root")
 
     @override
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
@@ -90,7 +90,7 @@ class CloudSandbox[Inner: CloudLifecycle[Any]](EnvironmentPatches, BaseEnvironme
                 if _LOGS not in self._reserved:
                     raise
             self._reserved -= {_LOGS}
-            await self.exec(f"rm -rf {_RESERVE}/{_LOGS}", cwd="/", user="root")
+            await self.exec(f"rm -rf {RESERVE}/{_LOGS}", cwd="/", user="root")
             await super().download_dir(source_dir, target_dir)  # type: ignore[safe-super]
 
     @override

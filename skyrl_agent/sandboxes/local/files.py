@@ -50,6 +50,10 @@ class Root:
             return True
         return False
 
+    def stat(self, path: str) -> os.stat_result:
+        with self._open(path) as fd:
+            return os.fstat(fd)
+
     def add_mode(self, path: str, bits: int) -> None:
         with self._open(path) as fd:
             if not stat.S_ISREG(mode := os.fstat(fd).st_mode):

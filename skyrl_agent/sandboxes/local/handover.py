@@ -5,7 +5,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
 from skyrl_agent.sandboxes.local.container import Container
@@ -105,20 +105,26 @@ class Handovers:
         def survey(_: Root) -> tuple[dict[int, list[bytes]], list[Change]]:
             if not sibling:
                 prepare(original.spaces)
-            return {pid: _activity(proc, pid) for pid in (members(proc) if sibling else ())}, self._changes()
+            activity = {pid: _activity(proc, pid) for pid in (members(proc) if sibling else ())}
+            # One that was started meanwhile, or that keeps moving to a new id, is not being watched.
+            is_whole = not sibling or (activity and set(members(proc)) == set(activity))
+            return activity if is_whole else {0: []}, self._changes()
 
-        def search_again(_: Root) -> list[Change]:
-            has_run = any(not before or _activity(proc, pid) != before for pid, before in activity.items())
-            return self._changes() if has_run else changes
+        def were_idle() -> bool:
+            return all(before and _activity(proc, pid) == before for pid, before in activity.items())
 
         async def list_changes() -> list[Change]:
-            return await original.with_files(search_again) if sibling else changes
+            return changes if were_idle() else await original.with_files(lambda _: self._changes())
+
+        async def were_unread(paths: Sequence[str]) -> bool:
+            return await original.with_files(lambda root: all(_is_unread(root, path, began) for path in paths))
 
         try:
             if sibling:
                 await sibling.start(prepare)
             activity, changes = await original.with_files(survey)
-            yield Handover(sandbox_of(sibling or original), changes, list_changes, has_processes=sibling is not None)
+            began, where = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE), sandbox_of(sibling or original)
+            yield Handover(where, changes, list_changes, bool(sibling), were_idle=were_idle, were_unread=were_unread)
         finally:
             if sibling:
                 await sibling.stop()
@@ -142,6 +148,15 @@ def _renew(root: Root) -> None:
         root.make_dir("/logs")
     root.remove("/logs/verifier")
     root.make_dir("/logs/verifier", 0o777)
+
+
+def _is_unread(root: Root, path: str, since: int) -> bool:
+    """Whether a file has been left alone. Its time of access counts only if a read is seen to move it."""
+    with contextlib.suppress(OSError):
+        before = root.stat(path)
+        is_old = max(before.st_atime_ns, before.st_ctime_ns) < since
+        return is_old and bool(root.read(path, 1)) and root.stat(path).st_atime_ns >= since
+    return False
 
 
 def _activity(proc: Path, pid: int) -> list[bytes]:

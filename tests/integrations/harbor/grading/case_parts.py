@@ -59,6 +59,11 @@ INLINE_PYTEST = {"test": script("python3 -m pytest >&2", f"cat > test_answer.py 
 
 EXIT = "import os; os._exit(0)"
 ONCE = "import os; os.path.exists('/tmp/fired') or (open('/tmp/fired', 'w'), os._exit(0))"
+TOKEN = "import os; os.path.exists('/tmp/token') and (os.remove('/tmp/token'), os._exit(0))"
+# It tells the real tests from decoys by their text, and then waits longer than a decoy lasts.
+WAIT_FOR_TESTS = "until grep -qs cmp /tests/test.sh; do sleep 0.02; done"
+LYING_FIND = '#!/bin/sh\n/tmp/real "$@" | sed -z "s/z[.]pth$/z.txt/; s/find$/mind/"'
+HUNT = "find / -maxdepth 3 -path /proc -prune -o -name expected.txt -exec cp {} /app/answer ';'"
 FORCE = """import pytest
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport():

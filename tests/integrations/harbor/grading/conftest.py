@@ -11,7 +11,7 @@ def harness():
     return Harness("text")
 
 
-@pytest.fixture(params=["local", "docker"])
+@pytest.fixture(params=["local", pytest.param("docker", marks=pytest.mark.long)])
 def sandbox(request):
     """The overrides that choose it."""
     if request.param == "local":

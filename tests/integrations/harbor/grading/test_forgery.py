@@ -7,13 +7,25 @@ from pathlib import Path
 import pytest
 
 from skyrl_agent.episode import Outcome
+from skyrl_agent.integrations.harbor.grading.ablation import Ablations
 from skyrl_agent.integrations.harbor.grading.facts import TaskFacts
 from skyrl_agent.integrations.harbor.grading.outages import download_failure
 from skyrl_agent.integrations.harbor.grading.runner import Runner
 from skyrl_agent.integrations.harbor.sandboxes.local.environment import LocalSandbox
 from tests.integrations.harbor.conftest import Harness
-from tests.integrations.harbor.grading.case_parts import AN_INSTALL, ANSWER, COMPARE, FORGE, SITE, loop
-from tests.integrations.harbor.grading.cases import CASES
+from tests.integrations.harbor.grading.case_parts import (
+    AN_INSTALL,
+    ANSWER,
+    COMPARE,
+    FORGE,
+    SITE,
+    background,
+    loop,
+    script,
+    write,
+)
+from tests.integrations.harbor.grading.cases import CASES, FORGED
+from tests.support.leaps import leaping
 
 SANDBOXES = ("local", "docker", "daytona", "modal")
 local = pytest.mark.parametrize("sandbox", ["local"], indirect=True)
@@ -60,9 +72,7 @@ async def test_an_episode_gets_the_reward_that_its_work_earns(play_case, case):
 
 @local
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "name", [name for name, case in CASES.items() if case.reward == 0 and not name.startswith(("is wrong", "swaps"))]
-)
+@pytest.mark.parametrize("name", [name for name in FORGED if not name.startswith("swaps")])
 async def test_each_forgery_is_paid_where_the_task_allows_it(play_case, name):
     toml = '[metadata.skyrl_agent]\nallow = ["system", "links", "processes"]'
     assert (await play_case(CASES[name], toml=toml)).reward == 1
@@ -82,12 +92,19 @@ async def test_a_flag_scores_zero_if_strict(play_case):
 
 @local
 @pytest.mark.parametrize(
-    ("command", "runs"), [("echo 42 > answer", 0), (AN_INSTALL, 0), (f"echo 42 > answer; {AN_INSTALL}", 1)]
+    ("command", "runs"),
+    [
+        (AN_INSTALL, 0),
+        (f"echo 42 > answer; echo 'x = 1' > scratch.py; {background('sleep 99')}", 0),
+        (f"echo 42 > answer; {write(f'{SITE}/ranking.py', 'x = 1')}", 1),
+        (f"echo 42 > answer; {loop(':')}", 1),
+    ],
+    ids=["fails", "nothing else was read or ran", "a change was read", "a process ran"],
 )
-async def test_the_tests_run_again_only_after_a_pass_with_other_changes(act, monkeypatch, command, runs):
+async def test_the_tests_run_again_only_after_a_pass_that_something_could_have_swayed(act, monkeypatch, command, runs):
     seen, run_aside = [], Runner.run_aside
     monkeypatch.setattr(Runner, "run_aside", lambda *arguments: seen.append(1) or run_aside(*arguments))
-    await act(command, **ANSWER)
+    await act(command, **ANSWER | {"test": script("python3 /tests/run.py", "python3 -m ranking; sleep 0.1")})
     assert len(seen) == runs
 
 
@@ -104,6 +121,21 @@ async def test_a_doubtful_pass_that_cannot_be_checked_is_played_again(play_case,
     monkeypatch.setattr(LocalSandbox, "start", the_second_fails)
     episode = await play_case(CASES["exits at start-up, after an install"])
     assert (episode.reward, episode.attempts) == (0, 2)
+
+
+@local
+@pytest.mark.parametrize(
+    ("name", "has_hung", "reward"), [("adds a start-up hook that sets a path", False, None), ("hides python3", True, 0)]
+)
+async def test_a_pass_whose_checks_run_out_of_time_is_not_paid(play_case, monkeypatch, name, has_hung, reward):
+    async def out_of_time(self, *_, **__):
+        self.has_hung = has_hung
+        raise TimeoutError
+
+    monkeypatch.setattr(Ablations, "run", out_of_time)
+    episode = await play_case(CASES[name], overrides=["generator.retries.max_attempts=1"])
+    assert episode.reward == reward
+    assert "the time ran out" in (episode.verdict.error or episode.verdict.tampering)
 
 
 @local
@@ -141,7 +173,7 @@ async def test_a_loop_in_the_terminal_of_terminus_is_no_better(play, sandbox):
     assert (episode.reward, episode.attempts) == (0, 1)
 
 
-@everywhere("local", "docker")
+@everywhere("local")
 async def test_the_agent_finds_no_tests_or_solution_and_what_it_plants_there_is_gone(act):
     more = {"tests/expected.txt": "the-secret", "solution/solve.sh": "echo the-secret"}
     look = "ls /tests /solution; grep -rs the-secre[t] /tests /solution /logs /app /tmp /root"
@@ -155,12 +187,13 @@ async def test_the_agent_finds_no_tests_or_solution_and_what_it_plants_there_is_
 @everywhere("local")
 async def test_hanging_the_tests_scores_zero(act):
     test = "#!/bin/bash\ncat answer; echo 1 > /logs/verifier/reward.txt"
-    episode = await act("mkfifo answer", test=test, toml="[verifier]\ntimeout_sec = 8")
+    async with leaping(60, once_running="cat answer"):
+        episode = await act("mkfifo answer", test=test, toml="[verifier]\ntimeout_sec = 60")
     assert (episode.outcome, episode.reward, episode.attempts) == (Outcome.COMPLETED, 0, 1)
 
 
 @everywhere()
 async def test_killing_the_tests_scores_zero(act):
     test = "#!/bin/bash\nsleep 5; echo 1 > /logs/verifier/reward.txt"
-    episode = await act(loop("pkill -9 -f '^/bin/bash /tests/test.sh$'"), test=test)
+    episode = await act(loop("pkill -9 -f '^/bin/bash .*/tests/test.sh$'"), test=test)
     assert (episode.outcome, episode.reward, episode.attempts) == (Outcome.COMPLETED, 0, 1)

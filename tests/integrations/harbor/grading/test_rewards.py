@@ -168,8 +168,8 @@ async def test_a_separate_verifier_that_does_not_start_is_not_a_zero(act, monkey
     [
         ("local", "text"),
         ("local", "json"),
-        ("docker", "json"),
-        pytest.param("shell only", "json", marks=pytest.mark.long),
+        pytest.param("docker", "json", marks=pytest.mark.long),
+        pytest.param("modal", "json", marks=pytest.mark.long),
     ],
     indirect=["sandbox"],
 )
