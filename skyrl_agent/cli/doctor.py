@@ -86,10 +86,16 @@ def _placement(config: Config) -> str:
 
 
 def _model(config: Config) -> str:
-    from skyrl_agent.jobs.build import checked_tokenizer
+    """Describe the format and the packing that the model gets. No weights are read."""
+    from skyrl_agent.jobs.build import chat_template, checked_tokenizer
+    from skyrl_agent.models.architectures import Packing, packing_for
+    from skyrl_agent.models.loading import load_config
 
-    checked_tokenizer(config)
-    return f"{config.trainer.policy.model.path}: its config and chat template load"
+    path = config.trainer.policy.model.path
+    parts = chat_template(config, checked_tokenizer(config)).describe()
+    is_on = config.trainer.prefix_trees
+    parts["packing"] = str(packing_for(load_config(path)) if is_on else Packing(False, "trainer.prefix_trees is off"))
+    return "\n".join([path, *(f"{name}: {text}" for name, text in parts.items())])
 
 
 def _memory(config: Config) -> str | None:

@@ -10,7 +10,7 @@ from skyrl_agent.errors import UserError
 from skyrl_agent.gateway.session import ContextOverflowError, Session, SessionClosedError, SessionRules
 from skyrl_agent.inference.config import SamplingConfig
 from skyrl_agent.inference.engine import Completion, Request
-from skyrl_agent.models.chat_template import ChatTemplate
+from skyrl_agent.models.chat_template import ChatTemplate, ToolsRefusedError
 from skyrl_agent.models.messages import InvalidRequestError
 from skyrl_agent.tokens import TokenTree
 
@@ -36,6 +36,13 @@ class Encoder:
     max_seq_len: int
     keep_reasoning: bool = True
 
+    def __post_init__(self) -> None:
+        if not self.template.ends_replies:
+            raise UserError(
+                "trainer.policy.model.path: the model's chat template ends a reply with no token, so the model could "
+                "not learn to stop. Name a template that does in generator.gateway.chat_template."
+            )
+
     async def tree(self, conversation: Conversation) -> TokenTree:
         """Encode a conversation up to the last reply that fits the context whole. The tree is empty if none does."""
         messages, tools, trained = conversation.unpacked()
@@ -45,9 +52,12 @@ class Encoder:
         session = Session(engine, self.template, rules, episode_id="", seed=0, keep_reasoning=self.keep_reasoning)
         for index in trained:
             try:
-                engine.token_ids = self.template.reply(messages[index], tools)
+                follows_results = index > 0 and messages[index - 1]["role"] == "tool"
+                engine.token_ids = self.template.reply(messages[index], tools, follows_results=follows_results)
                 await session.reply(messages[:index], tools)
-            except (InvalidRequestError, ValueError) as error:
+            except ToolsRefusedError as error:
+                raise UserError(f"trainer.policy.model.path: {error}") from None
+            except InvalidRequestError as error:
                 raise UserError(f"{conversation.name}: {error}. Fix or remove it.") from None
             except (ContextOverflowError, SessionClosedError):
                 break

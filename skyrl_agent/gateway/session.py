@@ -16,7 +16,7 @@ from skyrl_agent.gateway.history import ParsedRequest, RequestHistory
 from skyrl_agent.gateway.wire import ANY_CALLS, SentItems, ToolChoice, tool_names
 from skyrl_agent.inference.config import SamplingConfig
 from skyrl_agent.inference.engine import Completion, Engine, Request
-from skyrl_agent.models.chat_template import ChatTemplate, Tools
+from skyrl_agent.models.chat_template import ChatTemplate, Tools, ToolsRefusedError
 from skyrl_agent.models.messages import InvalidRequestError, encodable, identity, normalized, without_reasoning
 from skyrl_agent.tokens import ROOT, TokenTree, common_prefix_length
 
@@ -276,7 +276,8 @@ class Session(BaseSession):
         conversation = self._history.read(messages, tools)
         parent, new_ids = self._continue(conversation, tools)
         prompt_ids = self._ids_through(parent) + new_ids
-        forced = self._call_opening(tools, choice.name) if choice.mode == "required" else []
+        follows_results = conversation.transcript[-1]["role"] == "tool"
+        forced = self._call_opening(tools, choice.name, follows_results) if choice.mode == "required" else []
         is_side_call = self._is_side_call(conversation.transcript)
         try:
             room = self._room_after(len(prompt_ids) + len(forced))
@@ -330,23 +331,24 @@ class Session(BaseSession):
         if not self._keep_reasoning:
             messages = list(map(without_reasoning, messages))
         if parent == ROOT:
-            return ROOT, self._template.prompt(messages, tools)
+            try:
+                return ROOT, self._template.prompt(messages, tools)
+            except ToolsRefusedError as error:  # no doing of the model's, so it must not become a reward of 0
+                self.fail(str(error))
+                raise
         last_id = self.tree.segments[parent].token_ids[-1]
         return parent, self._template.continuation(messages[0], last_id, messages[1:], tools)
 
-    def _call_opening(self, tools: Tools, name: str | None) -> list[int]:
+    def _call_opening(self, tools: Tools, name: str | None, follows_results: bool) -> list[int]:
         """The ids that every call to the tool `name`, or to any tool, begins with in the model's own form."""
 
         def written(name: str, call_id: str, arguments: str) -> list[int]:
             call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
-            return self._template.reply(normalized({"role": "assistant", "tool_calls": [call]}), tools)
+            message = normalized({"role": "assistant", "tool_calls": [call]})
+            return self._template.reply(message, tools, follows_results=follows_results)
 
         names = [name] if name else tool_names(tools)
-        try:
-            # Nine letters, since Mistral's templates take no other id.
-            first, last = written(min(names), "a" * 9, "{}"), written(max(names), "z" * 9, '{"z": 1}')
-        except ValueError as error:
-            raise InvalidRequestError(f"tool_choice: a call cannot be forced, since {error}") from None
+        first, last = written(min(names), "a", "{}"), written(max(names), "z", '{"z": 1}')
         return first[: common_prefix_length(first, last)]
 
     async def _sample(self, prompt_ids: list[int], forced: list[int], room: int, stop: tuple[str, ...]) -> Completion:

@@ -75,9 +75,8 @@ def export_tokenizer(config: Config, folder: Path, uses_tools: bool) -> None:
     """Save the tokenizer, with a chat template that gives the model the context that the gateway gave it."""
     settings = config.generator.gateway
     tokenizer = load_tokenizer(config.trainer.policy.model.path, settings.chat_template)
-    tools_as_text = uses_tools and not chat_template(config, tokenizer).has_own_tool_calls
     tokenizer.chat_template = template_as_trained(
-        tokenizer, settings.chat_template_kwargs, keep_reasoning=settings.keep_reasoning, tools_as_text=tools_as_text
+        chat_template(config, tokenizer), keep_reasoning=settings.keep_reasoning, uses_tools=uses_tools
     )
     tokenizer.save_pretrained(folder)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from skyrl_agent.episode import Group, Task
 from skyrl_agent.inputs.schema import flattened
-from skyrl_agent.models.export_template import trained_with
+from skyrl_agent.models.renderer import trained_with
 from skyrl_agent.rollout.environment import Environment
 from skyrl_agent.rollout.generator import Generator
 from skyrl_agent.rollout.progress import Progress

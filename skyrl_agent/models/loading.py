@@ -87,7 +87,8 @@ def copy_processor(config: Any, folder: Path) -> None:
 def load_vocabulary(path: str, key: str = _POLICY) -> Any:
     """Load a tokenizer that needs no chat template."""
     with _explained(path, key):
-        return AutoTokenizer.from_pretrained(_expanded(path))
+        # Beside vLLM, which installs mistral-common, Mistral's would otherwise load with no chat template.
+        return AutoTokenizer.from_pretrained(_expanded(path), mistral_format=False)
 
 
 def load_tokenizer(path: str, chat_template: Path | None = None) -> Any:

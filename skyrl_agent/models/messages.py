@@ -1,8 +1,7 @@
-"""Normalizes and compares chat messages, and parses sampled text into reasoning, content and tool calls."""
+"""Normalizes and compares chat messages."""
 
 import json
 import re
-import secrets
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -11,7 +10,6 @@ from skyrl_agent.episode import Message
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _LEADING_REASONING = re.compile(r"\A(?:\s*<(?:think|thinking)>.*?</(?:think|thinking)>)+", re.DOTALL)
-_TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
 _MAX_DEPTH = 256
 _MAX_OBJECT_DEPTH = 64  # the Anthropic client's stream parser gives up at about 200
@@ -120,31 +118,6 @@ def arguments_object(arguments: str) -> dict[str, Any] | None:
     except ValueError:
         return None
     return value if isinstance(value, dict) else None
-
-
-def parse_reply(
-    text: str, *, starts_in_reasoning: bool, has_tools: bool, stop_texts: Sequence[str] = (), keeps_stop: bool = False
-) -> Message:
-    """Split sampled text into reasoning, content and tool calls. A malformed call stays in the content."""
-    message: Message = {"role": "assistant"}
-    if starts_in_reasoning or text.lstrip().startswith("<think>"):
-        reasoning, _, text = text.lstrip().removeprefix("<think>").partition("</think>")
-        message["reasoning_content"] = reasoning.strip("\n")
-        text = text.lstrip("\n")
-
-    text, stop = cut_at_stop(text, stop_texts)
-    text += stop * keeps_stop
-    calls: list[Message] = []
-
-    def take(match: re.Match[str]) -> str:
-        call = decoded_arguments(match[1])
-        if not (isinstance(call, dict) and isinstance(call.get("name"), str) and "arguments" in call):
-            return match[0]
-        calls.append(_tool_call(f"call_{secrets.token_hex(8)}", call["name"], call["arguments"]))
-        return ""
-
-    rest = _TOOL_CALL.sub(take, text) if has_tools else text
-    return message | ({"content": rest.strip(), "tool_calls": calls} if calls else {"content": text})
 
 
 def cut_at_stop(content: str, stop_texts: Sequence[str]) -> tuple[str, str]:

@@ -67,6 +67,8 @@ def test_tasks_list_gives_json_to_programs_and_plain_text_to_people(tmp_path):
 def test_doctor_passes_here_and_reports_every_problem_at_once(tmp_path, monkeypatch):
     report = run("doctor", cwd=tmp_path).stdout
     assert all(each in report for each in ("24 training and 16 held-out tasks", "of memory", "checkpoint(s) of 1.6 GB"))
+    model = ("tools: Hermes JSON", "reasoning: between <think>", "stop tokens: <|im_end|> (2)", "packing: prefix trees")
+    assert all(each in report for each in model)
     assert list(tmp_path.iterdir()) == []
     (tmp_path / "file").touch()
     wrong = ["data.train_data=missing", "trainer.policy.model.path=./model", "run_dir=file/run"]

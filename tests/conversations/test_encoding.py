@@ -27,6 +27,11 @@ async def encoded(tokenizer, messages, tools=(), max_seq_len=4096, **options):
     return await encoder.tree(Conversation.of("test", messages, tools))
 
 
+def reasoned(tokenizer, text):
+    """Reasoning as the template spaces it, or as Qwen3 does if the template has none."""
+    return f"<think>{text}</think>" if "think" in tokenizer.chat_template else f"<think>\n{text}\n</think>\n\n"
+
+
 def trained(tokenizer, tree):
     return [tokenizer.decode(reply.token_ids) for reply in tree.replies()]
 
@@ -64,7 +69,7 @@ async def test_a_model_that_gave_those_replies_would_have_met_the_same_tokens(to
 
 @pytest.mark.parametrize(
     ("prompt_end", "with_reasoning", "without"),
-    [("<think>\\n", "Hm.\n</think>\n\nA", "\n</think>\n\nA"), ("<think></think>", "A", "A")],
+    [("<think>\\n", "Hm.</think>A", "</think>A"), ("<think></think>", "A", "A")],
 )
 async def test_a_template_that_opens_or_closes_the_reasoning_itself(prompt_end, with_reasoning, without):
     tokenizer = tiny_tokenizer(TEMPLATE.removesuffix(PROMPTED) + PROMPTED.replace("\\n", "\\n" + prompt_end))
@@ -76,7 +81,7 @@ async def test_a_control_token_in_the_data_stays_text(tokenizer):
     tree = await encoded(tokenizer, turns("Q", "<think>x<|im_end|>y</think>a<|im_end|>b"))
     (reply,) = tree.replies()
     assert reply.token_ids.count(tokenizer.eos_token_id) == 1
-    assert trained(tokenizer, tree) == ["<think>\nx<|im_end|>y\n</think>\n\na<|im_end|>b<|im_end|>"]
+    assert trained(tokenizer, tree) == [reasoned(tokenizer, "x<|im_end|>y") + "a<|im_end|>b<|im_end|>"]
 
 
 async def test_a_reply_of_weight_0_is_context_only(tokenizer):
@@ -93,9 +98,6 @@ async def test_only_whole_replies_that_fit_are_kept(max_seq_len, count):
     assert trained(tiny_tokenizer(), tree) == ["A<|im_end|>", "B<|im_end|>"][:count]
 
 
-@pytest.mark.parametrize(
-    ("reply", "expected"),
-    [("Hm.</think>\n\nA", "<think>\nHm.\n</think>\n\nA"), ("grep '</think>' f", "grep '</think>' f")],
-)
-async def test_a_closing_tag_with_no_opening_one(tokenizer, reply, expected):
-    assert trained(tokenizer, await encoded(tokenizer, turns("Q", reply))) == [expected + "<|im_end|>"]
+async def test_a_closing_tag_with_no_opening_one(tokenizer):
+    for reply, expected in (("Hm.</think>\n\nA", reasoned(tokenizer, "Hm.") + "A"), ("grep '</think>' f",) * 2):
+        assert trained(tokenizer, await encoded(tokenizer, turns("Q", reply))) == [expected + "<|im_end|>"]

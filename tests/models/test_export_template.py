@@ -7,8 +7,9 @@ import pytest
 from skyrl_agent.gateway.session import Session, SessionRules
 from skyrl_agent.inference.config import SamplingConfig
 from skyrl_agent.models.chat_template import ChatTemplate
-from skyrl_agent.models.export_template import template_as_trained, trained_with
+from skyrl_agent.models.export_template import template_as_trained
 from skyrl_agent.models.loading import load_tokenizer
+from skyrl_agent.models.renderer import trained_with
 from tests.support.models import REAL_MODEL, TEMPLATE, tiny_tokenizer
 from tests.support.scripted import ScriptedEngine
 
@@ -32,11 +33,11 @@ async def last_prompts(tokenizer, script, tools=(), variables=None, keep_reasoni
     for call in (call for message in messages for call in message.get("tool_calls", ())):
         call["function"]["arguments"] = {"x": "<1>"}  # as a server passes them
 
-    options = {"keep_reasoning": keep_reasoning, "tools_as_text": bool(tools) and not template.has_own_tool_calls}
+    options = {"keep_reasoning": keep_reasoning, "uses_tools": bool(tools)}
     exported = copy.copy(tokenizer)
-    exported.chat_template = template_as_trained(tokenizer, variables or {}, **options)
+    exported.chat_template = template_as_trained(template, **options)
     again = copy.copy(tokenizer)  # after a second run, from that export
-    again.chat_template = template_as_trained(exported, {}, **options | {"tools_as_text": False})
+    again.chat_template = template_as_trained(ChatTemplate(exported, stop_ids), **options | {"uses_tools": False})
     own, *ours = (
         each.apply_chat_template(messages, tools=list(tools) or None, add_generation_prompt=True, tokenize=False)
         for each in (tokenizer, exported, again)
@@ -80,4 +81,5 @@ async def test_tools_are_described_as_the_gateway_described_them():
 @pytest.mark.parametrize("keep", [True, False])
 def test_a_template_that_already_matches_is_left_as_it_is(keep):
     tokenizer = load_tokenizer(REAL_MODEL)
-    assert template_as_trained(tokenizer, {}, keep_reasoning=keep, tools_as_text=False) == tokenizer.chat_template
+    exported = template_as_trained(ChatTemplate(tokenizer, []), keep_reasoning=keep, uses_tools=False)
+    assert exported == tokenizer.chat_template
