@@ -37,7 +37,7 @@ _USERS_PACKAGE_SETTINGS = (".config/pip/pip.conf", ".pip/pip.conf", ".config/uv/
 _PACKAGE_VARIABLE = re.compile(r"(?i)\w*proxy|(pip|uv|npm_config|yarn|conda|cargo|rustup|hf)_\w+")
 _URL_VARIABLE = re.compile(r"(?i)url|uri|proxy|index|registry|mirror|endpoint|channel|server|base|host")
 _URL = re.compile(r"""(?:https?|wss?|socks\w*)://[^\s"',;|]+""")
-_LOOKUP_SECONDS = 60  # for which a name's addresses are remembered
+_LOOKUP_SECONDS = 60  # for which the machine's settings and a name's addresses are remembered
 
 type Service = tuple[str, int]
 """A host and a TCP port."""
@@ -91,16 +91,21 @@ def host_interfaces() -> list[IPv4Interface]:
 
 def _package_services() -> set[Service]:
     """The usual registries, and the mirrors and proxies in this machine's own settings."""
-    services = {(host, port) for host in REGISTRIES for port in (80, 443)}
-    services |= _services_in({name: value for name, value in os.environ.items() if _PACKAGE_VARIABLE.fullmatch(name)})
+    variables = {name: os.environ[name] for name in os.environ if _PACKAGE_VARIABLE.fullmatch(name)}
+    docker = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+    in_files = _services_in_files(Path.home(), docker, time.monotonic() // _LOOKUP_SECONDS)
+    return {(host, port) for host in REGISTRIES for port in (80, 443)} | _services_in(variables) | in_files
+
+
+@lru_cache(maxsize=1)
+def _services_in_files(home: Path, docker: Path, _period: float) -> set[Service]:
+    services: set[Service] = set()
     paths = [path for pattern in _PACKAGE_SETTINGS for path in Path("/").glob(pattern)]
-    for path in (*paths, *(Path.home() / name for name in _USERS_PACKAGE_SETTINGS)):
+    for path in (*paths, *(home / name for name in _USERS_PACKAGE_SETTINGS)):
         with contextlib.suppress(OSError):
             services |= _services_in({"file": re.sub(r"(?m)^\s*(#|;|//).*", "", path.read_text(errors="replace"))})
     with contextlib.suppress(OSError, ValueError, AttributeError):  # Docker passes these proxies to every build
-        settings = json.loads(
-            (Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker") / "config.json").read_bytes()
-        )
+        settings = json.loads((docker / "config.json").read_bytes())
         services |= _services_in({"file": json.dumps(settings.get("proxies"))})
     return services
 

@@ -136,7 +136,7 @@ class Project:
             if images.needs_buildah(dockerfile, options):
                 raise images.buildkit_refusal(dockerfile, "Compose builds it with options of its own")
             async with images.build_network(options) as (network, variables):
-                alone["build"] = alone["build"] | ({"network": network} if network else {})
+                alone["build"] = service["build"] | ({"network": network} if network else {})
                 await run_command(
                     "compose", "--file=-", "build", stdin=json.dumps(model), env={**self._env, **variables}
                 )

@@ -16,6 +16,7 @@ from docker import APIClient
 from docker.errors import APIError, NotFound
 from docker.utils import decode_json_header
 
+from skyrl_agent.sandboxes.build_context import owned_by_root
 from skyrl_agent.sandboxes.commands import MAKE_TESTS_RUNNABLE, REMOVE_REWARDS, REWARDS, TESTS
 from skyrl_agent.sandboxes.docker.engine import stream
 
@@ -134,9 +135,6 @@ def _put_into_folder(api: APIClient, container: str, entries: Mapping[str, Path]
 
 
 def _put(api: APIClient, container: str, entries: Mapping[str, Path], folder: str) -> None:
-    def owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-        return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
-
     with tempfile.SpooledTemporaryFile(_IN_MEMORY) as data:
         with tarfile.open(fileobj=data, mode="w") as archive:
             for name, path in entries.items():

@@ -38,7 +38,7 @@ type _Instruction = tuple[int, int]
 type _Test = tuple[Sequence[_Instruction], int]
 """What loads a field of an Ethernet frame, and the value that it must have."""
 
-_LOAD_32, _LOAD_16, _LOAD_8, _FIND_PAYLOAD, _LOAD_16_OF_PAYLOAD = 0x20, 0x28, 0x30, 0xB1, 0x48
+_LOAD_32, _LOAD_8, _FIND_PAYLOAD, _LOAD_16_OF_PAYLOAD = 0x20, 0x30, 0xB1, 0x48
 _AND, _JUMP_IF_EQUAL, _RETURN = 0x54, 0x15, 0x06
 _PASS, _DROP, _NEXT_FILTER = 0, 2, 0xFFFFFFFF
 

@@ -234,7 +234,7 @@ async def _supervised(argv: list[str], cwd: Path, env: dict[str, str], network: 
             enter = [program("nsenter"), "--preserve-credentials", f"--target={process.pid}", "--user", "--net"]
             if network:
                 await in_thread(confine, enter, network is True)
-                await in_thread(undo.enter_context, connected(process.pid))
+                await in_thread(lambda: undo.enter_context(connected(process.pid)))
             process.stdin.write(b"\n")
         else:
             process.stdin.close()

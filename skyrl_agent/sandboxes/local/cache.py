@@ -8,15 +8,14 @@ import math
 import os
 import re
 import shutil
-import subprocess
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 
 from skyrl_agent.errors import UserError
-from skyrl_agent.sandboxes.local.cgroups import claim_group, remove_group
-from skyrl_agent.sandboxes.local.programs import program
+from skyrl_agent.sandboxes.local.cgroups import claim_group, remove_group, try_lock
+from skyrl_agent.sandboxes.local.programs import program, run
 from skyrl_agent.sandboxes.local.users import user_namespace
 from skyrl_agent.sandboxes.protocol import OPTIONS_KEY, SandboxLostError
 from skyrl_agent.system.threads import in_thread
@@ -59,7 +58,7 @@ class Scratch:
             except OSError:
                 # `rm` copes with any depth, and namespace root with any permissions, that a sandbox left behind.
                 command = [*user_namespace().enter(), program("rm"), "-rf", "--", str(self.path)]
-                if subprocess.run(command, capture_output=True, start_new_session=True).returncode:
+                if run(command).returncode:
                     shutil.rmtree(self.path, ignore_errors=True)
             if not self.path.exists() and not remaining:
                 self.path.with_suffix(".lock").unlink(missing_ok=True)
@@ -94,7 +93,7 @@ class Cache:
         """A new folder, or `folder` moved here, so that it disappears in one step and a sweep can finish the job."""
         while True:
             path = self.path / "scratch" / uuid.uuid4().hex
-            if (lock := _try_lock(path.with_suffix(".lock"))) is not None:  # else a sweep got there first
+            if (lock := try_lock(path.with_suffix(".lock"))) is not None:  # else a sweep got there first
                 try:
                     folder.rename(path) if folder else path.mkdir()
                 except OSError:
@@ -105,7 +104,7 @@ class Cache:
     def sweep(self) -> None:
         """Remove the scratch folders and control groups of processes that were killed."""
         for path in (self.path / "scratch").glob("*.lock"):
-            if (lock := _try_lock(path)) is not None:
+            if (lock := try_lock(path)) is not None:
                 Scratch(path.with_suffix(""), lock).remove()
 
     def shortage(self, since: float = math.inf) -> str | None:
@@ -130,7 +129,7 @@ class Cache:
 
     @contextlib.asynccontextmanager
     async def locked(self, key: str, shared: bool = False) -> AsyncIterator[None]:
-        while (lock := _try_lock(self.path / "locks" / key, shared)) is None:
+        while (lock := try_lock(self.path / "locks" / key, shared)) is None:
             await asyncio.sleep(0.03)
         try:
             yield
@@ -177,33 +176,21 @@ class Cache:
 
     def remove_image(self, folder: Path) -> bool:
         """Remove an image's folder, unless it is in use."""
-        if (lock := _try_lock(folder, flags=os.O_DIRECTORY)) is None:
+        if (lock := try_lock(folder, flags=os.O_DIRECTORY)) is None:
             return False
         try:
             scratch = self.scratch(folder)
         finally:
             os.close(lock)
         scratch.remove()
-        if (lock := _try_lock(path := self.path / "locks" / folder.name)) is not None:
+        if (lock := try_lock(path := self.path / "locks" / folder.name)) is not None:
             path.unlink()
             os.close(lock)
         return True
 
     def _hold(self, folder: Path) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            if (lock := _try_lock(folder, shared=True, flags=os.O_DIRECTORY)) is not None:
+            if (lock := try_lock(folder, shared=True, flags=os.O_DIRECTORY)) is not None:
                 self._held.append(lock)
                 return True
         return False
-
-
-def _try_lock(path: Path, shared: bool = False, flags: int = os.O_RDWR | os.O_CREAT) -> int | None:
-    import fcntl  # Windows lacks it, and must get as far as the message that points to Docker
-
-    lock = os.open(path, flags, 0o600)
-    with contextlib.suppress(BlockingIOError, FileNotFoundError):
-        fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(lock), path.stat()):  # its last holder may have removed it
-            return lock
-    os.close(lock)
-    return None

@@ -71,30 +71,34 @@ def claim_group(path: Path) -> int:
     """Make a group. It is in use while the descriptor that is returned stays open, even with no process in it."""
     while True:
         path.mkdir(exist_ok=True)
-        if (lock := _try_lock(path)) is not None:  # else a sweep got there first
+        if (lock := _try_lock_group(path)) is not None:  # else a sweep got there first
             return lock
 
 
 def sweep_groups(parents: Iterable[CgroupParent]) -> None:
     """Remove the groups of killed trainers, also where their cache is gone or is another than ours."""
     for path in {path for parent in parents for path in parent.path.glob(PREFIX + "[0-9a-f]" * 32)}:
-        if (lock := _try_lock(path)) is not None:
+        if (lock := _try_lock_group(path)) is not None:
             remove_group(path)
             os.close(lock)
 
 
-def _try_lock(path: Path) -> int | None:
-    import fcntl  # not on Windows
+def try_lock(path: Path, shared: bool = False, flags: int = os.O_RDWR | os.O_CREAT) -> int | None:
+    """Open and lock a file or a folder, unless another holds it. The kernel frees the lock of a killed process."""
+    import fcntl  # Windows lacks it, and must get as far as the message that points to Docker
 
-    try:
-        lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    except FileNotFoundError:
-        return None
-    with contextlib.suppress(BlockingIOError):
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if path.exists():
+    lock = os.open(path, flags, 0o600)
+    with contextlib.suppress(BlockingIOError, FileNotFoundError):
+        fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(lock), path.stat()):  # its last holder may have removed it
             return lock
     os.close(lock)
+    return None
+
+
+def _try_lock_group(path: Path) -> int | None:
+    with contextlib.suppress(FileNotFoundError):
+        return try_lock(path, flags=os.O_DIRECTORY)
     return None
 
 

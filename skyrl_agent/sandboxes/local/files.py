@@ -1,4 +1,4 @@
-"""Reads, writes, walks and copies the files of a root that an agent made, and may still be changing.
+"""Reads, writes and walks the files of a root that an agent made, and may still be changing.
 
 The kernel is never left to follow a link here: each path is walked one name at a time from an open folder, and a
 link's target is read as the sandbox would read it. So no link, even one swapped in meanwhile, leads to the host.
@@ -58,14 +58,14 @@ class Root:
         with self._open(path) as fd:
             if not stat.S_ISREG(mode := os.fstat(fd).st_mode):
                 raise OSError(errno.EINVAL, "Not a regular file", path)
-            as_root(os.chmod, by_fd(fd), stat.S_IMODE(mode) | bits)
+            as_root(os.chmod, _by_fd(fd), stat.S_IMODE(mode) | bits)
 
     def make_dir(self, path: str, mode: int | None = None) -> None:
         with self._open(path, create=True) as fd:
             if not stat.S_ISDIR(os.fstat(fd).st_mode):
                 raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
             if mode is not None:
-                as_root(os.chmod, by_fd(fd), mode)
+                as_root(os.chmod, _by_fd(fd), mode)
 
     def is_real_dir(self, name: str) -> bool:
         """Whether a name at the top is a folder, and not a link to one."""
@@ -119,7 +119,7 @@ class Root:
         with self._open(path) as fd:
             if not stat.S_ISREG(os.fstat(fd).st_mode):
                 raise OSError(errno.EINVAL, "Not a regular file", path)
-            with _closing(as_root(os.open, by_fd(fd), os.O_RDONLY | os.O_NONBLOCK)) as source:
+            with _closing(as_root(os.open, _by_fd(fd), os.O_RDONLY | os.O_NONBLOCK)) as source:
                 return os.read(source, limit)
 
     def get_file(self, path: str, target: Path) -> None:
@@ -136,7 +136,7 @@ class Root:
 
     def _get_entries(self, folder: int, target: Path, depth: int, room: float) -> float:
         """Returns the room that is left."""
-        names = names_in(folder)
+        names = _names_in(folder)
         target.mkdir(parents=True, exist_ok=True)
         for name in names:
             try:
@@ -216,7 +216,7 @@ def _closing(fd: int) -> Iterator[int]:
 def _copy_out(fd: int, target: Path) -> None:
     """Copy a file up to its present size."""
     info = os.fstat(fd)
-    with _closing(as_root(os.open, by_fd(fd), os.O_RDONLY)) as source:
+    with _closing(as_root(os.open, _by_fd(fd), os.O_RDONLY)) as source:
         target.unlink(missing_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with _closing(os.open(target, flags, info.st_mode & 0o755 | 0o600)) as copy:
@@ -284,7 +284,7 @@ class _Cursor:
             os.close(fd)
 
 
-def by_fd(fd: int) -> Path:
+def _by_fd(fd: int) -> Path:
     return Path(f"/proc/self/fd/{fd}")
 
 
@@ -324,24 +324,23 @@ def walk(top: Path, prefix: str = "") -> Iterator[Entry]:
 def _lstat(name: str, folder: int) -> os.stat_result:
     with contextlib.suppress(PermissionError):
         return os.lstat(name, dir_fd=folder)
-    fd = as_root(os.open, name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-    try:
+    with _pinned(name, folder) as fd:
         return os.fstat(fd)  # here, so that its owner is the host's id like every other
-    finally:
-        os.close(fd)
 
 
-def names_in(folder: int) -> list[str]:
-    fd = as_root(os.open, by_fd(folder), os.O_RDONLY | os.O_DIRECTORY)
-    try:
+def _pinned(name: str, folder: int) -> contextlib.AbstractContextManager[int]:
+    """Open an entry without following it and without reading it."""
+    return _closing(as_root(os.open, name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
+
+
+def _names_in(folder: int) -> list[str]:
+    with _closing(as_root(os.open, _by_fd(folder), os.O_RDONLY | os.O_DIRECTORY)) as fd:
         return os.listdir(fd)  # noqa: PTH208 - it has no path
-    finally:
-        os.close(fd)
 
 
 def _names(fd: int) -> list[str]:
     with unless_gone():
-        return names_in(fd)
+        return _names_in(fd)
     return []
 
 
@@ -356,114 +355,38 @@ def unless_gone() -> Iterator[None]:
 
 def remove(folder: int, name: str) -> None:
     """Remove whatever has this name, if anything has."""
-    with unless_gone():
-        fd = as_root(os.open, name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-        try:
-            if not stat.S_ISDIR(os.fstat(fd).st_mode):
-                return as_root(os.unlink, name, dir_fd=folder)
-            for entry in walk(by_fd(fd)):
-                with unless_gone():
-                    if entry.is_done:
-                        as_root(os.rmdir, entry.name, dir_fd=entry.folder)
-                    elif not stat.S_ISDIR(entry.info.st_mode):
-                        as_root(os.unlink, entry.name, dir_fd=entry.folder)
-            as_root(os.rmdir, name, dir_fd=folder)
-        finally:
-            os.close(fd)
+    with unless_gone(), _pinned(name, folder) as fd:
+        if not stat.S_ISDIR(os.fstat(fd).st_mode):
+            as_root(os.unlink, name, dir_fd=folder)
+            return
+        for entry in walk(_by_fd(fd)):
+            with unless_gone():
+                if entry.is_done:
+                    as_root(os.rmdir, entry.name, dir_fd=entry.folder)
+                elif not stat.S_ISDIR(entry.info.st_mode):
+                    as_root(os.unlink, entry.name, dir_fd=entry.folder)
+        as_root(os.rmdir, name, dir_fd=folder)
 
 
 def copy_tree(source: Path, target: Path) -> None:
-    """Copy into an empty folder, keeping owners, modes, times, holes, hard links and an overlay's marks."""
-    linked: dict[int, str] = {}
-    stash = f".links-{os.urandom(8).hex()}"  # gives each file with several names a short one
-    with contextlib.closing(_Cursor(target)) as cursor:
-        top = cursor.fd
-        os.mkdir(stash, dir_fd=top)
+    """Copy the files, folders and links of an image, whoever owns them, into a folder of the trainer's."""
+    with contextlib.closing(Root(source)) as theirs, contextlib.closing(Root(target)) as ours:
         for entry in walk(source):
-            name, info = entry.name, entry.info
-            if entry.is_done:
-                cursor.up()
-                _copy_mode_and_times(info, name, cursor.fd)
-            elif stat.S_ISDIR(info.st_mode):
-                os.mkdir(name, 0o700, dir_fd=cursor.fd)
-                cursor.down(name)
-                with unless_gone(), _opened(entry, stat.S_IFDIR) as (fd, _):
-                    _copy_attributes(fd, by_fd(cursor.fd))
-            elif stat.S_ISREG(info.st_mode) and info.st_nlink > 1 and info.st_ino in linked:
-                as_root(os.link, linked[info.st_ino], name, src_dir_fd=top, dst_dir_fd=cursor.fd)
-            else:
-                with unless_gone():
-                    info = _copy_entry(entry, cursor.fd)
-                    if stat.S_ISREG(info.st_mode) and info.st_nlink > 1 and info.st_ino not in linked:
-                        linked[info.st_ino] = f"{stash}/{info.st_ino}"
-                        as_root(os.link, name, linked[info.st_ino], src_dir_fd=cursor.fd, dst_dir_fd=top)
-        remove(top, stash)
+            mode = entry.info.st_mode
+            if stat.S_ISLNK(mode):
+                ours.link(entry.path, read_link(entry)[1])
+            elif stat.S_ISDIR(mode):
+                ours.make_dir(entry.path, mode & 0o1777 | 0o700)
+            elif stat.S_ISREG(mode):
+                theirs.get_file(entry.path, copy := Path(f"{target}{entry.path}"))
+                copy.chmod(mode & 0o777 | 0o400)
+                os.utime(copy, ns=(entry.info.st_atime_ns, entry.info.st_mtime_ns))
 
 
 def read_link(entry: Entry) -> tuple[os.stat_result, str]:
     """The status and the target of one and the same link."""
-    fd = as_root(os.open, entry.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=entry.folder)
-    try:
+    with _pinned(entry.name, entry.folder) as fd:
         return os.fstat(fd), os.readlink("", dir_fd=fd)
-    finally:
-        os.close(fd)
-
-
-def _copy_entry(entry: Entry, folder: int) -> os.stat_result:
-    info = entry.info
-    if stat.S_ISLNK(info.st_mode):
-        info, link = read_link(entry)
-        os.symlink(link, entry.name, dir_fd=folder)
-        os.utime(entry.name, ns=(info.st_atime_ns, info.st_mtime_ns), dir_fd=folder, follow_symlinks=False)
-        _copy_owner(info, entry.name, folder)
-        return info
-    if stat.S_ISREG(info.st_mode):
-        with _opened(entry, stat.S_IFREG) as (source, info):
-            opened = os.fstat(source)
-            copy = os.open(entry.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
-            try:
-                copy_data(source, copy, opened.st_size)
-                _copy_attributes(source, by_fd(copy))
-            finally:
-                os.close(copy)
-            if (after := os.fstat(source)).st_ctime_ns != opened.st_ctime_ns:
-                info = after
-    else:  # a FIFO, a socket, or the device 0:0 with which an overlay notes a deletion
-        os.mknod(entry.name, info.st_mode, info.st_rdev, dir_fd=folder)
-    _copy_mode_and_times(info, entry.name, folder)
-    return info
-
-
-@contextlib.contextmanager
-def _opened(entry: Entry, kind: int) -> Iterator[tuple[int, os.stat_result]]:
-    """Open for reading, if it is still of this kind."""
-    with contextlib.ExitStack() as stack:
-        pinned = as_root(os.open, entry.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=entry.folder)
-        stack.callback(os.close, pinned)
-        info, path = os.fstat(pinned), by_fd(pinned)
-        if stat.S_IFMT(info.st_mode) != kind:
-            raise FileNotFoundError(errno.ENOENT, "It was replaced", entry.path)
-        fd = as_root(os.open, path, os.O_RDONLY | os.O_NONBLOCK)  # else a lease on the file would make us wait
-        stack.callback(os.close, fd)
-        yield fd, info
-
-
-def _copy_attributes(source: int, target: Path) -> None:
-    with contextlib.suppress(OSError):  # not every file system has them
-        for name in os.listxattr(source):
-            if name.startswith("user."):
-                os.setxattr(target, name, os.getxattr(source, name))
-
-
-def _copy_mode_and_times(info: os.stat_result, name: str, folder: int) -> None:
-    os.utime(name, ns=(info.st_atime_ns, info.st_mtime_ns), dir_fd=folder)
-    _copy_owner(info, name, folder)  # first, since it clears the set-id bits
-    as_root(os.chmod, name, stat.S_IMODE(info.st_mode), dir_fd=folder)
-
-
-def _copy_owner(info: os.stat_result, name: str, folder: int) -> None:
-    if (info.st_uid, info.st_gid) != (os.geteuid(), os.getegid()):
-        as_root(os.chown, name, info.st_uid, info.st_gid, dir_fd=folder, follow_symlinks=False)
 
 
 def copy_data(source: int, target: int, size: int) -> None:

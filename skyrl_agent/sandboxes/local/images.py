@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_agent.errors import UserError
-from skyrl_agent.sandboxes.build_context import BuildContext
+from skyrl_agent.sandboxes.build_context import BuildContext, owned_by_root
 from skyrl_agent.sandboxes.local.buildah import STORES, BuildahError, Store
 from skyrl_agent.sandboxes.local.cache import RECORD, Cache, digest
 from skyrl_agent.sandboxes.local.dockerfile import HOST, Dockerfile, read_dockerfile, stand_in_for
@@ -285,11 +285,7 @@ def _versions(source: Path) -> list[tuple[str, int, int]]:
 
 def _pack(source: Path, target: Path) -> None:
     """Write a root folder as a tar. Its files keep their owners only if the machine's root owns it."""
-    keeps_owners = source.stat().st_uid == 0
-
-    def with_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
-        return member if keeps_owners else member.replace(uid=0, gid=0, uname="", gname="", deep=False)
-
+    with_owner = None if source.stat().st_uid == 0 else owned_by_root
     with tarfile.open(target, "w") as archive:
         for entry in source.iterdir():
             if entry.name not in _KERNEL_FOLDERS:

@@ -12,7 +12,6 @@ import re
 import shlex
 import signal
 import stat
-import subprocess
 import threading
 import time
 from collections import Counter
@@ -25,7 +24,7 @@ from skyrl_agent.sandboxes.local.cgroups import PREFIX, CgroupParent, find_paren
 from skyrl_agent.sandboxes.local.files import Areas, Root, walk
 from skyrl_agent.sandboxes.local.mounts import Layering, on_own_disk
 from skyrl_agent.sandboxes.local.processes import ProcessSet, signal_member
-from skyrl_agent.sandboxes.local.programs import HOST_ENV, as_namespace_root, program
+from skyrl_agent.sandboxes.local.programs import as_namespace_root, program, run
 from skyrl_agent.sandboxes.options import LocalOptions
 
 MB = 1 << 20
@@ -111,7 +110,7 @@ class Limits:
 def probe_limit_support(cache: Cache, layering: Layering) -> LimitSupport:
     """Try each way for real, since a folder that looks writable may not be, or a container may hide loop devices."""
     cgroups = {name: parent for name, parent in find_parents().items() if _can_join(cache, {name: parent})}
-    usage = subprocess.run([program("bwrap"), "--help"], capture_output=True, text=True).stdout
+    usage = run([program("bwrap"), "--help"]).stdout
     kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
     return LimitSupport(
         cgroups,
@@ -145,8 +144,7 @@ def _can_mount(cache: Cache) -> bool:
 
 
 def _succeeds(script: str) -> bool:
-    command = [*as_namespace_root(), program("sh"), "-c", script]
-    return not subprocess.run(command, env=HOST_ENV, capture_output=True, start_new_session=True).returncode
+    return not run([*as_namespace_root(), program("sh"), "-c", script]).returncode
 
 
 RESERVE = 1024 * MB

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import subprocess
 import sys
 import tempfile
 import threading
@@ -15,7 +14,7 @@ from skyrl_agent.sandboxes.local.cgroups import CgroupParent, find_parents, swee
 from skyrl_agent.sandboxes.local.limits import LimitSupport, probe_limit_support
 from skyrl_agent.sandboxes.local.mounts import Layering, overlay_command
 from skyrl_agent.sandboxes.local.network import require_network_programs
-from skyrl_agent.sandboxes.local.programs import HOST_ENV, USE_DOCKER, as_namespace_root, program
+from skyrl_agent.sandboxes.local.programs import USE_DOCKER, as_namespace_root, program, run
 from skyrl_agent.sandboxes.local.users import ADD_USERS, user_namespace
 from skyrl_agent.sandboxes.options import LocalOptions
 from skyrl_agent.sandboxes.protocol import SandboxLostError
@@ -41,7 +40,7 @@ def check_machine(cache_dir: Path | None = None) -> str:
     Overlays depend on the file system. They are tried in `cache_dir`, or else in a temporary folder.
     """
     require_namespaces()
-    version = _run([program("bwrap"), "--version"]).stdout.strip()
+    version = run([program("bwrap"), "--version"]).stdout.strip()
     with contextlib.nullcontext(cache_dir) if cache_dir else tempfile.TemporaryDirectory() as folder:
         cache = Cache(Path(folder))
         try:
@@ -54,7 +53,7 @@ def check_machine(cache_dir: Path | None = None) -> str:
 
 def describe_images() -> str:
     """Say in one line how this machine builds real images, or raise a UserError with what it lacks for that."""
-    version = _run([find_buildah(), "--version"]).stdout.partition(" (")[0]
+    version = run([find_buildah(), "--version"]).stdout.partition(" (")[0]
     require_network_programs()
     if not user_namespace().has_range:
         raise UserError(f"Sandboxes here have only root, and many packages need other users. {ADD_USERS}.")
@@ -112,7 +111,7 @@ def require_namespaces() -> None:
     for name in ("bwrap", "nsenter", "setsid", "setpriv", "mount", "cp", "rm"):
         program(name)
     bwrap = [program("bwrap"), "--unshare-pid", "--unshare-net", "--bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
-    done = _run([*as_namespace_root(), "--mount", *bwrap, program("sh"), "-c", ":"])
+    done = run([*as_namespace_root(), "--mount", *bwrap, program("sh"), "-c", ":"])
     if done.returncode:
         raise UserError(
             f"This machine forbids the user namespaces that the local sandbox needs ({done.stderr.strip()}). "
@@ -135,7 +134,7 @@ def _try_overlays(scratch: Path) -> Layering:
     root = f"{overlay_command(scratch, 'root', ['lower'])} && rmdir root/folder && mkdir root/folder"
     usr = overlay_command(scratch, "usr", ["lower", "/usr"])  # refused if anything is mounted below /usr
     script = f"{root} && echo ROOT_OVERLAY && {usr} && echo OVERLAY"
-    reached = _run([*as_namespace_root(), "--mount", program("sh"), "-c", script], scratch).stdout.split()
+    reached = run([*as_namespace_root(), "--mount", program("sh"), "-c", script], cwd=scratch).stdout.split()
     return Layering[reached[-1]] if reached else Layering.COPY
 
 
@@ -147,10 +146,4 @@ def _fix() -> str:
     return (
         "If this is a container, start it with `--security-opt seccomp=unconfined --security-opt apparmor=unconfined "
         "--security-opt systempaths=unconfined`"
-    )
-
-
-def _run(argv: list[str], cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        argv, cwd=cwd, env=HOST_ENV, capture_output=True, text=True, errors="replace", start_new_session=True
     )

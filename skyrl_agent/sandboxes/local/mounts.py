@@ -12,7 +12,6 @@ import os
 import shlex
 import shutil
 import struct
-import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -22,7 +21,7 @@ from pathlib import Path
 
 from skyrl_agent.sandboxes.local.cache import Cache, digest
 from skyrl_agent.sandboxes.local.files import copy_data
-from skyrl_agent.sandboxes.local.programs import SYSTEM_PATH, program
+from skyrl_agent.sandboxes.local.programs import SYSTEM_PATH, program, run
 from skyrl_agent.sandboxes.local.users import user_namespace
 
 # What a site installs or configures for itself. The host stand-in has empty folders of its own there.
@@ -122,7 +121,7 @@ def _to_cover(host_folders: Sequence[str], site: Sequence[Path], private: Sequen
 def _copy(source: Path, target: Path) -> None:
     # As namespace root, since a build may leave unreadable files.
     command = [*user_namespace().enter(), program("cp"), "-a", "--reflink=auto", str(source.resolve()), str(target)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", start_new_session=True)
+    done = run(command)
     if done.returncode:
         raise OSError(f"cannot copy the image to {target}: {done.stderr[-500:].strip()}")
 
@@ -146,7 +145,7 @@ def on_own_disk(cache: Cache, size: int, folder: Path, action: Callable[[], None
     name, so the kernel frees all of it when the sandbox ends, however that comes about.
     """
 
-    def run() -> None:
+    def on_it() -> None:
         os.unshare(os.CLONE_NEWNS)
         _mount(None, Path("/"), None, _MS_REC_SLAVE, None)
         _mount_copy(template, folder)
@@ -154,7 +153,7 @@ def on_own_disk(cache: Cache, size: int, folder: Path, action: Callable[[], None
 
     template = _template(cache, size + size // 25 + (2 << 20))  # with what ext4 keeps for itself
     with ThreadPoolExecutor(max_workers=1) as thread:  # a thread's mount namespace is its own, and ends with it
-        thread.submit(run).result()
+        thread.submit(on_it).result()
 
 
 def free_spare_inodes(disk: Path) -> None:
@@ -176,7 +175,7 @@ def _template(cache: Cache, size: int) -> Path:
                 for number in range(_SPARE_INODES):
                     (spare / str(number)).touch()
                 command = [mkfs, *_FORMAT, "-d", str(spare.parent), str(draft)]
-                done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
+                done = run(command)
                 if done.returncode:
                     raise OSError(f"mkfs.ext4 failed: {done.stderr.strip()}")
                 draft.rename(path)

@@ -19,7 +19,7 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,13 +46,6 @@ _TIMEOUT = 60  # seconds for steps that take milliseconds
 _SPARE = 64 * MB  # of disk on top of the limit, kept from the agent so that there is room for the tests
 _INIT = ["bash", "-c", 'trap "" CHLD; exec cat']  # with SIGCHLD ignored, the kernel reaps orphans for it
 _SIBLING_INIT = [sys.executable, "-I", "-S", str(Path(__file__).resolve().with_name("sibling_init.py"))]
-# bwrap mounts the root `nosuid`, which would disable sudo. The flags are MS_REMOUNT, MS_BIND and MS_NODEV.
-_ALLOW_SET_ID = """
-import ctypes, os, sys
-libc = ctypes.CDLL(None)
-os.setns(os.open(f"/proc/{sys.argv[1]}/ns/mnt", os.O_RDONLY), os.CLONE_NEWNS)
-os._exit(libc.mount(None, b"/", None, ctypes.c_ulong(32 | 4096 | 4), None))
-"""
 
 
 class ContainerStartError(RuntimeError):
@@ -88,6 +81,7 @@ class Namespaces:
         self._scratch: Scratch | None = None
         self._undo = contextlib.ExitStack()
         self._network = contextlib.ExitStack()
+        self._slirp: subprocess.Popen[bytes] | None = None
         self.firewall: Firewall | None = None
         self._pids_of = self
         self._under_limits: list[str] = []
@@ -130,17 +124,17 @@ class Namespaces:
             self._start(unshare, commands, ["--unshare-net", "--cap-drop", "ALL", *args, *_INIT])
 
         self._under_its_limits(launch)
-        self._undo.push(self._network)
         if self.spec.has_network:
-            self.set_network(True)
             configure_network(self.root)
 
     def set_network(self, is_on: bool) -> None:
         """Turn the network on or off. Turning it off also ends the connections that are open."""
         self._network.close()
+        if self._slirp:
+            self._slirp.wait()  # until then it holds the device
         if is_on:
             self.firewall = self.firewall or confine(self.enter_network(), self.spec.reaches_lan)
-            self._network.enter_context(connected(self.init.pid))
+            self._slirp = self._network.enter_context(connected(self.init.pid))
 
     def launch_sibling(self, original: "Namespaces") -> None:
         """Start on the original's live files. Its /tests, /logs and /logs/verifier must be real folders."""
@@ -155,6 +149,8 @@ class Namespaces:
         ]
         size = limits.storage + _SPARE if limits else 0
         self._adopt_init(self._spawn([*enter, *_SIBLING_INIT, str(original.init.pid), str(size)]))
+        with self._making_inner_namespace():
+            pass
         self._undo.callback(self._processes().kill)  # its commands do not end with its init
         self._watch_limits({}, floor=0)  # the original's watch counts the files
 
@@ -246,10 +242,13 @@ class Namespaces:
         self.bwrap = ProcessHandle(process.pid)
         self._undo.callback(self.bwrap.close)
         self._adopt_init(process)
-        self.root.make_dir("/dev/shm", 0o1777)
-        if user_namespace().has_range and not self.spec.image.host_folders:
-            allow = [*self._enter_outer(), sys.executable, "-I", "-S", "-c", _ALLOW_SET_ID, str(self.init.pid)]
-            subprocess.run(allow, env=HOST_ENV, capture_output=True, start_new_session=True)
+        self._undo.push(self._network)
+        # bwrap mounts the root `nosuid`, which would disable sudo.
+        remount = ("--no-canonicalize", f"--namespace={self.init.pid}", "-o", "remount,bind,suid,nodev", "none", "/")
+        has_users = user_namespace().has_range and not self.spec.image.host_folders
+        with self._making_inner_namespace(beside=mount_command(*remount) if has_users else ":"):
+            self.root.make_dir("/dev/shm", 0o1777)
+            self.set_network(self.spec.has_network)
 
     def _spawn(self, command: Sequence[str]) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(
@@ -269,10 +268,11 @@ class Namespaces:
         self._undo.callback(self._end_init)
         self.root = Root(Path(f"/proc/{self.init.pid}/root"), self.spec.limits.storage if self.spec.limits else None)
         self._undo.callback(self.root.close)
-        self._make_inner_namespace(self.folder / "inner")
 
-    def _make_inner_namespace(self, path: Path) -> None:
-        path.touch()
+    @contextlib.contextmanager
+    def _making_inner_namespace(self, beside: str = ":") -> Iterator[None]:
+        """Make the commands' user namespace, while the block and the shell command `beside` run."""
+        (path := self.folder / "inner").touch()
         # With no namespaces of its own, a command can mount nothing, such as the host's cgroups.
         forbid = "echo 0 > /proc/sys/user/max_user_namespaces && echo 0 > /proc/sys/user/max_mnt_namespaces"
         # Only with --mount does unshare bind the new namespace to `path` from outside, where it may.
@@ -280,6 +280,8 @@ class Namespaces:
         users = user_namespace()
         # A map has to come in one write, which a shell's own printf does not promise.
         script = f"""
+            {beside} > /dev/null 2>&1 &
+            trap wait EXIT
             echo 0 > /proc/sys/net/ipv4/ip_unprivileged_port_start
             {shlex.join([*unshare, f"{forbid} && echo $$ && exec sleep {_TIMEOUT}"])} | {{
                 read -r pid || exit
@@ -288,9 +290,12 @@ class Namespaces:
             }}"""
         maps = identity_map(users.uids), identity_map(users.gids)
         command = [*self.enter_network(), program("sh"), "-c", script, "sh", *maps]
-        done = subprocess.run(command, env=HOST_ENV, capture_output=True, start_new_session=True)
-        if done.returncode:
-            raise ContainerStartError(done.stderr.decode(errors="replace").strip())
+        pipe = subprocess.PIPE
+        with subprocess.Popen(command, env=HOST_ENV, stdout=pipe, stderr=pipe, start_new_session=True) as process:
+            yield
+            _, errors = process.communicate()
+        if process.returncode:
+            raise ContainerStartError(errors.decode(errors="replace").strip())
 
     def _end_init(self) -> None:
         self.init.send(signal.SIGKILL)

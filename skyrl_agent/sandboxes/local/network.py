@@ -6,13 +6,14 @@ import os
 import select
 import socket
 import subprocess
+import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.sandboxes.commands import last_line, listening_command, received_listener
 from skyrl_agent.sandboxes.firewall import LINK_LOCAL, Firewall, Service, host_interfaces
 from skyrl_agent.sandboxes.local.files import Root
-from skyrl_agent.sandboxes.local.programs import HOST_ENV, program
+from skyrl_agent.sandboxes.local.programs import HOST_ENV, program, run
 from skyrl_agent.sandboxes.local.users import user_namespace
 from skyrl_agent.sandboxes.protocol import OPTIONS_KEY
 
@@ -37,10 +38,7 @@ def confine(enter_network: Sequence[str], reaches_lan: bool) -> Firewall | None:
     """Bar a network namespace from the host, and from the LAN unless it `reaches_lan`. Commands cannot undo this."""
 
     def apply(rules: Iterable[str]) -> None:
-        command, script = [*enter_network, program("ip"), "-batch", "-"], "\n".join(rules) + "\n"
-        done = subprocess.run(
-            command, input=script, env=HOST_ENV, capture_output=True, text=True, start_new_session=True
-        )
+        done = run([*enter_network, program("ip"), "-batch", "-"], input="\n".join(rules) + "\n")
         if done.returncode:
             raise UserError(
                 f"Cannot keep the sandbox off the local network ({done.stderr.strip()}). That needs a kernel with "
@@ -63,7 +61,7 @@ def confine(enter_network: Sequence[str], reaches_lan: bool) -> Firewall | None:
 
 
 @contextlib.contextmanager
-def connected(init_pid: int) -> Iterator[None]:
+def connected(init_pid: int) -> Iterator[subprocess.Popen[bytes]]:
     """Give a process's network namespace a way out during the block. `confine` it before any command runs."""
     command = [
         *user_namespace().enter(),  # it has to be root to confine itself
@@ -88,7 +86,8 @@ def connected(init_pid: int) -> Iterator[None]:
             )
         finally:
             os.close(ready_end)
-        stack.enter_context(process)
+        # The kernel takes 20 ms or more to remove its device, and nothing here has to wait for that.
+        stack.callback(threading.Thread(target=process.__exit__, args=(None, None, None), daemon=True).start)
         stack.callback(process.kill)
         assert process.stderr is not None
         poll = select.poll()
@@ -101,7 +100,7 @@ def connected(init_pid: int) -> Iterator[None]:
                 "may open (in a container: `--device /dev/net/tun`). Or set build_network and episode_network to false."
             )
         process.stderr.close()  # unread, its warnings would fill the pipe and stall it
-        yield
+        yield process
 
 
 def configure_network(root: Root) -> None:

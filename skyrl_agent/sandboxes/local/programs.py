@@ -1,8 +1,11 @@
-"""The host's programs that the sandbox is made with."""
+"""The host's programs that the sandbox is made with, and how they are run."""
 
 import os
 import shutil
+import subprocess
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 from skyrl_agent.errors import UserError
 
@@ -35,6 +38,13 @@ def _find(name: str, search_path: str) -> str:
     raise UserError(
         f"The local sandbox needs `{name}`, which is not on PATH. Install it with `sudo apt-get install {package}` "
         f"or your system's equivalent, or {USE_DOCKER}."
+    )
+
+
+def run(argv: Sequence[str], **options: Any) -> subprocess.CompletedProcess[str]:
+    """Run a program to its end, with none of the trainer's variables and out of reach of Ctrl-C."""
+    return subprocess.run(
+        argv, env=HOST_ENV, capture_output=True, text=True, errors="replace", start_new_session=True, **options
     )
 
 

@@ -43,6 +43,7 @@ def proxy(monkeypatch, tmp_path):
     """Docker's client is set up with a proxy on the LAN, and the machine with nothing else."""
     settings = Path(os.environ["DOCKER_CONFIG"], "config.json")
     settings.write_text(json.dumps({"proxies": {"default": {"ftpProxy": f"http://{LAN[0]}:8000"}}}))
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(firewall, "_package_services", package_services)
     monkeypatch.setattr(firewall, "_look_up", lambda hosts, _: {host: [host] * (host in LAN) for host in hosts})
     yield f"{LAN[0]}:8000"
