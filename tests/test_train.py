@@ -215,7 +215,8 @@ async def test_lora_trains_through_the_engine_with_the_base_model_as_its_referen
 
 async def test_a_chat_template_file_is_used_and_exported(configure, tmp_path):
     template = (
-        "{% for m in messages %}Q: {{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}A:{% endif %}"
+        "{% for m in messages %}{{ 'A:' if m.role == 'assistant' else 'Q: ' }}{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}A:{% endif %}"
     )
     (tmp_path / "plain.jinja").write_text(template)
     key = f"generator.engine_init_kwargs.chat_template={tmp_path}/plain.jinja"

@@ -99,11 +99,10 @@ class _Probe:
         last = self.after_question(_REPLY, prompts=False)
         past = self.after_question(_REPLY, _NEXT_USER).partition(_ANSWER)[2].partition(_NEXT)[0]
         tail = last.partition(_ANSWER)[2]
-        end = self.first_control(tail if last else past)
-        past_end = end if end in past else self.first_control(past)
-        if not past_end:  # such a template ends only the whole conversation with a token
-            end = ""
-        return replace(form, end=end, past_end=past_end, call_end=end, tail=tail)
+        final, past_end = self.first_control(tail if last else past), self.first_control(past)
+        # An EOS that only ends the whole conversation, as in Phi's templates, is not the end of a turn.
+        end = final if final in past else past_end if past_end in tail else final
+        return replace(form, end=end, past_end=end if end in past else past_end, call_end=end, tail=tail)
 
     def with_reasoning(self, form: ChatFormat) -> ChatFormat:
         prompt = self.after_question()
@@ -112,7 +111,7 @@ class _Probe:
         reasoned = _REPLY | {"reasoning_content": _THOUGHT, "thinking": _THOUGHT}
         before, is_shown, after = self.after_question(reasoned, prompts=False).partition(_THOUGHT)
         after = after.partition(_ANSWER)[0]
-        marks = self._marks(before if is_shown else "", after)
+        marks = self._marks(prompt, before if is_shown else "", after)
         any_mark = f"{re.escape(marks.opening)}|{re.escape(marks.closing)}" if marks is not HARMONY else "(?!)"
         prompted, written = (re.split(any_mark, text)[0] for text in (prompt, last or prompt))
         header = prompted if written.startswith(prompted) else written
@@ -140,12 +139,12 @@ class _Probe:
         form = replace(form, header=header, reasoning=marks, starts=starts, closing=closing, empty_reasoning=empty)
         return replace(form, writes_empty_reasoning=empty == opening + closing)
 
-    def _marks(self, before: str, after: str) -> ReasoningMarks:
+    def _marks(self, prompt: str, before: str, after: str) -> ReasoningMarks:
         """Choose the reasoning marks, given what the template writes before and after reasoning, if it writes any."""
         if HARMONY.opening in before or {"<|channel|>", "<|message|>"} <= self.controls.ids.keys():
             return HARMONY
         opening, closing = re.search(rf"((?:{_TAG})\w*)\s*\Z", before), re.match(rf"\s*({_TAG})", after)
-        if opening and closing:
+        if opening and closing and prompt.startswith(before[: opening.start()].rstrip()):
             return THINK if opening[1] == THINK.opening else ReasoningMarks(opening[1], closing[1])
         is_mistral = MISTRAL_THINK.opening in self.renderer.source or MISTRAL_THINK.opening in self.controls.ids
         return MISTRAL_THINK if is_mistral else THINK
@@ -174,16 +173,20 @@ class _Probe:
     def with_tools(self, form: ChatFormat) -> tuple[ChatFormat, ToolFormat | None, str]:
         """Choose the tool format, and say what is not the template's own about it, or why there is none."""
         written = self._written_call(form)
-        is_listed = _CALLS[0].name in self.render("own", form, [_USER], _TOOLS)
+        listing = self.render("own", form, [_USER], _TOOLS)
+        is_listed = _CALLS[0].name in listing
         family = next((name for name, piece in WITHOUT_TOOL_FORMAT.items() if piece in self.renderer.source), None)
         is_asked = self.renderer.variables.get("tools_as_text")
         if is_asked or (is_asked is None and family and not written and not is_listed):
             as_text = replace(form, tools_as_text=True, calls="spelled", spelling=HERMES.spelling)
             if not self._round_trips(as_text, HERMES):
-                return form, None, "its chat template does not show a reply and the message after it"
+                return form, None, "its chat template does not show a system message, a reply and the next message"
             cause = "tools_as_text is set" if is_asked else f"this {family} template has no tool format"
             return as_text, HERMES, f"{cause}, so the tools and this form of call are described in the system message"
-        if not written:
+        if not written:  # SmolLM3's template asks for a form of call that it cannot write itself
+            spelled = replace(form, calls="spelled", spelling=HERMES.spelling)
+            if is_listed and re.search(r'<tool_call>\s*\{"name"', listing) and self._round_trips(spelled, HERMES):
+                return spelled, HERMES, ""
             return form, None, "its chat template does not write tool calls"
 
         readers = [*TOOL_FORMATS, derived_format(written, _CALLS[0])]
@@ -211,9 +214,9 @@ class _Probe:
         return ""
 
     def _round_trips(self, form: ChatFormat, reader: ToolFormat) -> bool:
-        """Say whether one call and two, with text and without, are read back, and their results are shown."""
-        for count, content in ((1, ""), (2, _ANSWER)):
-            reply = _calling(_CALLS[:count]) | {"content": content}
+        """Say whether one bare call, and two after reasoning and text, are read back, and their results are shown."""
+        for count, thought, content in ((1, "", ""), (2, _THOUGHT, _ANSWER)):
+            reply = _calling(_CALLS[:count]) | {"content": content, "reasoning_content": thought}
             is_open = form.starts["user"].opening == ""
             text = form.reasoning.split(self.render("user", form, [reply], _TOOLS), is_open=is_open)[1]
             prose, calls = reader.parse(text, _TOOLS)

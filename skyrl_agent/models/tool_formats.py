@@ -1,7 +1,7 @@
 """Reads tool calls in the form that each model family writes them. A new form is a row of `TOOL_FORMATS`.
 
-A call is read from its opening mark to the end of its arguments, and only then is its closing mark expected. Parsers
-that first cut at the closing mark, as transformers' and vLLM's do, lose a call whose argument holds that mark.
+A call is read from its opening mark to the end of its arguments, and only then is its closing mark expected. The
+parsers of transformers and `renderers` first cut at that mark, and so lose a call whose argument holds it.
 """
 
 import json

@@ -129,3 +129,17 @@ def test_sentencepiece_adds_no_space_to_special_token_text(scheme):
     ids = template.continuation({"role": "assistant"}, tokenizer.eos_token_id, [{"role": "user", "content": line}], ())
     assert template.decode(ids) == f"[INST] {line} [/INST]"
     assert not {tokenizer.bos_token_id, tokenizer.eos_token_id} & set(ids)
+
+
+def test_a_template_that_asks_for_calls_but_cannot_write_them_keeps_its_own_prompt():
+    tokenizer = tokenizer_for(real_template("smollm3"), ("<|im_start|>", "<|im_end|>"))
+    template = ChatTemplate(tokenizer, [])
+    own = tokenizer.apply_chat_template(USER, tools=TOOLS, add_generation_prompt=True, return_dict=False)
+    assert (template.prompt(USER, TOOLS), template.describe()["tools"]) == (own, "Hermes JSON in <tool_call>")
+
+
+def test_an_eos_that_ends_only_the_conversation_is_not_the_end_of_turn():
+    tokenizer = tokenizer_for(real_template("phi4_mini"), ("<|end|>", "<|eos|>"), eos="<|eos|>")
+    template = ChatTemplate(tokenizer, [tokenizer.eos_token_id])
+    assert template.decode(template.reply({"role": "assistant", "content": "A"}, ())) == "A<|end|>"
+    assert len(template.stop_ids) == 2
