@@ -17,6 +17,8 @@ class Segment:
     """For each sampled token, its log-probability under the distribution it was drawn from. Empty if inserted."""
     versions: tuple[int, ...] = ()
     """For each sampled token, the version of the weights that drew it. Empty if inserted."""
+    kept_ids: tuple[tuple[int, ...], ...] = ()
+    """For each sampled token, the ids that top-k and top-p left to draw it from. Empty if they cut nothing."""
 
     @property
     def sampled(self) -> bool:
@@ -42,12 +44,20 @@ class TokenTree:
         return self._inserted[key]
 
     def add_sampled(
-        self, parent: int, token_ids: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]
+        self,
+        parent: int,
+        token_ids: Sequence[int],
+        logprobs: Sequence[float],
+        versions: Sequence[int],
+        kept_ids: Sequence[Sequence[int]] = (),
     ) -> int:
         """Add one reply, and return its segment. Equal replies stay apart: each was sampled on its own."""
         if parent == ROOT or not len(token_ids) == len(logprobs) == len(versions) > 0:
             raise ValueError("a reply needs a prompt, and a log-probability and a version for each of its tokens")
-        self.segments.append(Segment(parent, tuple(token_ids), tuple(logprobs), tuple(versions)))
+        if kept_ids and len(kept_ids) != len(token_ids):
+            raise ValueError("a reply needs a kept set for each of its tokens, or for none")
+        kept = tuple(map(tuple, kept_ids))
+        self.segments.append(Segment(parent, tuple(token_ids), tuple(logprobs), tuple(versions), kept))
         return len(self.segments) - 1
 
     def path(self, index: int) -> list[int]:

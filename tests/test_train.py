@@ -17,6 +17,7 @@ from skyrl_agent.runs.episodes import read_episodes
 from skyrl_agent.train import train_async as train
 from skyrl_agent.training.trainer import Trainer
 from tests.support.command import metrics_of
+from tests.support.published import save_published
 from tests.support.training import exported_weights
 
 
@@ -261,3 +262,18 @@ async def test_the_log_holds_no_key(configure, monkeypatch):
     result = await train(configure(broken, "generator.n_samples_per_prompt=2", "data.val_data=[]", "trainer.epochs=1"))
     log = (result.run_dir / "run.log").read_text()
     assert "refused the key REDACTED" in log and "s3cret" not in log
+
+
+async def test_a_run_trains_a_multimodal_checkpoint_with_top_p_and_top_k(configure, tmp_path):
+    save_published(tmp_path / "model", "qwen3_5")
+    sampling = [f"generator.sampling_params.{key}" for key in ("top_p=0.8", "top_k=20", "max_generate_length=3")]
+    keys = ["trainer.epochs=1", "generator.n_samples_per_prompt=8", "generator.eval_n_samples_per_prompt=1"]
+    result = await train(configure(f"trainer.policy.model.path={tmp_path / 'model'}", *sampling, *keys))
+    tolerance = 0.1 if torch.cuda.is_available() else 1e-4
+    assert all(
+        row["policy/logprob_gap"] < tolerance and row["policy/updates"] for row in metrics_of(result.run_dir)[1:]
+    )
+    for phase in ("train", "eval"):
+        episodes = read_episodes(result.run_dir / f"episodes/step_000002_{phase}.parquet")
+        sizes = [len(kept) for episode in episodes for reply in episode.tree.replies() for kept in reply.kept_ids]
+        assert 1 < max(sizes) < 20 if phase == "train" else not sizes

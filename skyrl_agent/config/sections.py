@@ -284,11 +284,6 @@ class Config(Section):
             problems.append("data.train_data: is empty. Set it to a folder of tasks.")
         if self.generator.endpoint.base_url:
             problems.append(_NO_ENDPOINT)
-        cut = "the trainer scores the whole distribution, so its gradient would not be that of what was sampled"
-        if sampling.top_k > 0:
-            problems.append(f"generator.sampling_params.top_k: {cut}. Set it to -1.")
-        if sampling.top_p < 1:
-            problems.append(f"generator.sampling_params.top_p: {cut}. Set it to 1.")
         if sampling.temperature == 0:
             problems.append(
                 "generator.sampling_params.temperature: at 0 a group's episodes are all alike. Set it above 0."

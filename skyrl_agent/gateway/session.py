@@ -45,6 +45,7 @@ class SessionRules:
     max_turns: int
     max_calls: int
     max_prompt_length: int | None = None
+    is_trained: bool = True
 
 
 @dataclass(frozen=True)
@@ -365,6 +366,7 @@ class Session(BaseSession):
                 stop_ids=self._template.stop_ids,
                 stop_texts=stop,
                 episode_id=self._episode_id,
+                is_trained=self._rules.is_trained,
             )
             return await self._engine.generate(request)
 
@@ -390,7 +392,9 @@ class Session(BaseSession):
             if token in self._template.stop_ids or end == len(inserted):
                 parent = self.tree.insert(parent, inserted[start:end])
                 start = end
-        return self.tree.add_sampled(parent, completion.token_ids, completion.logprobs, completion.versions)
+        return self.tree.add_sampled(
+            parent, completion.token_ids, completion.logprobs, completion.versions, completion.kept_ids
+        )
 
 
 def _joined(first: Completion, rest: Completion) -> Completion:
@@ -400,4 +404,5 @@ def _joined(first: Completion, rest: Completion) -> Completion:
         first.versions + rest.versions,
         rest.finish_reason,
         first.waited_seconds + rest.waited_seconds,
+        first.kept_ids + rest.kept_ids,
     )

@@ -12,11 +12,16 @@ class SamplingConfig(Section):
     temperature: NonNegativeFloat = 1.0
     """0 is greedy, for evaluation only."""
     top_p: float = Field(default=1.0, gt=0, le=1)
-    """Nucleus sampling, for evaluation only. 1 is off."""
+    """[Nucleus sampling](sampling.md#top-p-and-top-k). 1 is off."""
     top_k: int = Field(default=-1, ge=-1)
-    """Top-k sampling, for evaluation only. -1 and 0 are off."""
+    """Top-k sampling. -1 and 0 are off."""
     max_generate_length: PositiveInt = 1024
     """The most tokens in one reply."""
+
+    @property
+    def truncates(self) -> bool:
+        """Whether tokens are drawn at random from only a part of the vocabulary."""
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
 
 
 _VLLM_KEYS = (

@@ -1,7 +1,7 @@
 """Defines what the rest of the system asks of an engine and of weight sync."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from skyrl_agent.inference.config import SamplingConfig
@@ -28,6 +28,12 @@ class Request:
     stop_texts: tuple[str, ...] = ()
     episode_id: str = ""
     """Requests of one episode share their history, so they belong on one cache."""
+    is_trained: bool = True
+    """Whether the trainer may get the reply, and so needs its `kept_ids`."""
+
+    @property
+    def needs_kept_ids(self) -> bool:
+        return self.is_trained and self.sampling.truncates
 
     @property
     def max_length(self) -> int:
@@ -49,6 +55,8 @@ class Completion:
     finish_reason: FinishReason
     waited_seconds: float = 0.0
     """Not the agent's: admission, the queue, preemption, and what each sync cost, with computing the context again."""
+    kept_ids: list[list[int]] = field(default_factory=list)
+    """For each token, the ids that top-k and top-p left to draw it from. Empty unless the request needs them."""
 
 
 class Engine(Protocol):

@@ -160,6 +160,7 @@ async def _vllm(
         colocated=trainer is not None and config.trainer.placement.colocate_all and not settings.remote_urls,
         on_gpu=machines.on_gpu,
         decode=template.decode,
+        truncates=config.generator.sampling_params.truncates,
     ) as engines:
         yield engines
 

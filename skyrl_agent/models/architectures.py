@@ -52,7 +52,7 @@ def packing_for(config: Any) -> Packing:
     """Choose prefix trees if attending to its ancestors there gives each token what its own flat sequence would."""
     if not is_listed(config):
         return Packing(False, f"{config.model_type} is not a listed architecture")
-    if config.get_text_config().model_type in HYBRID_DECODERS:
+    if is_hybrid(config):
         return Packing(False, "its linear attention carries a state along one sequence")
     if has_batch_rope(config):
         return Packing(False, "its RoPE changes with the longest sequence in a pass")
@@ -63,6 +63,10 @@ def is_listed(config: Any) -> bool:
     """Say whether the model's decoder is known to work with our attention functions."""
     decoder = config.get_text_config() if config.model_type in MULTIMODAL else config
     return decoder.model_type in PLAIN_DECODERS | HYBRID_DECODERS
+
+
+def is_hybrid(config: Any) -> bool:
+    return config.get_text_config().model_type in HYBRID_DECODERS
 
 
 def has_batch_rope(config: Any) -> bool:

@@ -28,6 +28,14 @@ def stored_buffers(model: nn.Module) -> list[str]:
     return [name for name, _ in model.named_buffers() if name in stored]
 
 
+def for_reloading(config: Any, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """Split a tensor of a model's files as a running vLLM needs it. It drops gpt-oss's experts if they come stacked."""
+    module, _, weight = name.rpartition(".")
+    if config.model_type == "gpt_oss" and module.endswith(".experts"):
+        return {f"{module}.{number}.{weight}": expert for number, expert in enumerate(tensor)}
+    return {name: tensor}
+
+
 def transformed(logits: Tensor, transform: LogitTransform) -> Tensor:
     """Turn the head's output into the model's logits."""
     logits = logits if transform.scale == 1 else logits.float() * transform.scale

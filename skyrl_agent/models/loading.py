@@ -43,7 +43,7 @@ def load_model(path: str, dtype: torch.dtype | str, device: torch.device, key: s
     with _explained(path, key):
         model: PreTrainedModel = _auto_class(config).from_pretrained(_expanded(path), config=config, dtype=dtype)
     if dequantizes:  # or its weights would be named, on their way out, as the packed ones were
-        model._weight_conversions = None  # type: ignore[assignment]
+        model._weight_conversions = None
     model.eval()
     torch.nn.Module.to(model, device)
     return model

@@ -118,7 +118,7 @@ class Generator:
         self._failures = FailureMonitor(config.retries.max_failed_fraction)
         max_calls = config.max_calls or 4 * config.max_turns
         rules = SessionRules(config.sampling_params, max_seq_len, config.max_turns, max_calls, max_prompt_length)
-        self._rules = {"train": rules, "eval": replace(rules, sampling=config.eval_sampling_params)}
+        self._rules = {"train": rules, "eval": replace(rules, sampling=config.eval_sampling_params, is_trained=False)}
 
     @property
     def in_flight(self) -> int:

@@ -23,6 +23,7 @@ _SEGMENT = pa.struct(
         ("token_ids", pa.list_(pa.int32())),
         ("logprobs", pa.list_(pa.float32())),
         ("versions", pa.list_(pa.int32())),
+        ("kept_ids", pa.list_(pa.list_(pa.int32()))),
     ]
 )
 _SCHEMA = pa.schema(
@@ -94,10 +95,7 @@ def episode_of(row: Mapping[str, Any]) -> Episode:
     verdict = Verdict(row["reward"], row["limit"] and Limit(row["limit"]), row["error"], row["verifier_output"])
     verdict = replace(verdict, tampering=row.get("tampering"), files=json.loads(row.get("files", "{}")))
     verdict = replace(verdict, times=dict(row.get("times", ())), rewards=json.loads(row.get("rewards", "{}")))
-    tree = TokenTree(
-        Segment(s["parent"], tuple(s["token_ids"]), tuple(s["logprobs"]), tuple(s["versions"]))
-        for s in row["token_tree"]
-    )
+    tree = TokenTree(map(_segment_of, row["token_tree"]))
     task = Task(row["task_id"], row["task"], row["instruction"])
     usage = None
     if row.get("calls") and not tree.segments:
@@ -109,6 +107,11 @@ def episode_of(row: Mapping[str, Any]) -> Episode:
         for own in json.loads(row.get("branches") or "[]")
     )
     return replace(episode, branches=branches, tokens_withheld=bool(row.get("tokens_withheld")))
+
+
+def _segment_of(stored: Mapping[str, Any]) -> Segment:
+    token_ids, logprobs, versions = (tuple(stored[name]) for name in ("token_ids", "logprobs", "versions"))
+    return Segment(stored["parent"], token_ids, logprobs, versions, tuple(map(tuple, stored.get("kept_ids", ()))))
 
 
 def redacted(episode: Episode) -> Episode:

@@ -116,7 +116,8 @@ class TrainingBackend(Protocol):
         """Streams the whole tensors, with any adapters merged in, to `receive` in each of the backend's processes.
 
         They are named as in a loaded Hugging Face model. With `file_dtype` they are cast to it, and named and split
-        as in the model's files, with a tied head under its own name too. Returns what each `receive` returned.
+        for a server: as in the model's files, with a tied head under its own name too.
+        Returns what each `receive` returned.
         """
 
     async def save(self, model: str, folder: Path) -> None:

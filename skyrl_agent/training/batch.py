@@ -82,7 +82,7 @@ def build_mini_batch(
     """Builds one mini-batch. Unless it `keeps_all`, samples with no advantage count only in the denominators."""
     tokens = sum(sample.tree.sampled_count for sample in samples)
     needed = [sample for sample in samples if keeps_all or sample.has_advantage]
-    sequences, places = sequences_of([sample.tree for sample in needed])
+    sequences, places = sequences_of([sample.tree for sample in needed], as_sampled=True)
     order = torch.tensor(places, dtype=torch.long)
     logprobs = [logprob for sample in needed for reply in sample.tree.replies() for logprob in reply.logprobs]
     counts = [sample.tree.sampled_count for sample in needed]
@@ -113,10 +113,11 @@ def build_mini_batch(
     )
 
 
-def sequences_of(trees: Sequence[TokenTree]) -> tuple[list[TokenSequence], list[int]]:
+def sequences_of(trees: Sequence[TokenTree], *, as_sampled: bool = False) -> tuple[list[TokenSequence], list[int]]:
     """Flattens trees into one sequence for each branch. A sampled token is a target of the first that holds it.
 
     Also returns, for each target, its place among all the trees' sampled tokens in the order of sampling.
+    `as_sampled` gives each target the ids that top-k and top-p kept, in place of the whole vocabulary.
     """
     sequences: list[TokenSequence] = []
     order: list[int] = []
@@ -128,13 +129,17 @@ def sequences_of(trees: Sequence[TokenTree]) -> tuple[list[TokenSequence], list[
         for leaf in tree.leaves():
             token_ids: list[int] = []
             positions: list[int] = []
+            kept: list[Sequence[int]] = []
             for index in tree.path(leaf):
                 places = unclaimed.pop(index, range(0))
                 positions += range(len(token_ids), len(token_ids) + len(places))
                 order += places
+                if as_sampled and places:
+                    kept += tree.segments[index].kept_ids or [()] * len(places)
                 token_ids += tree.segments[index].token_ids
             if positions:
-                sequences.append(TokenSequence(token_ids[: positions[-1] + 1], positions, len(order) - len(positions)))
+                first = len(order) - len(positions)
+                sequences.append(TokenSequence(token_ids[: positions[-1] + 1], positions, first, kept))
     return sequences, order
 
 

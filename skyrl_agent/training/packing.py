@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -21,6 +22,17 @@ class TokenSequence:
     """Where the targets are, in rising order. The last token is one, and the first is not."""
     first_index: int = 0
     """A batch numbers its targets through all its sequences, and this is the number of this sequence's first."""
+    kept_ids: Sequence[Sequence[int]] = ()
+    """For each target, the ids that its probability is normalised over. Where there are none, that is all of them."""
+
+
+@dataclass(frozen=True)
+class KeptSets:
+    """Holds the `kept_ids` of a pack's targets, end to end."""
+
+    token_ids: Tensor
+    sizes: Tensor
+    """For each target, how many of them are its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +57,7 @@ class Pack:
     """For each target, the token whose output predicts it. Targets may share a row, and are never merged."""
     targets: Tensor
     prefix: SharedPrefix | None = None
+    kept: KeptSets | None = None
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -164,7 +177,8 @@ def _cut_to_cache(members: list[TokenSequence], cost: PassCost) -> list[Pack]:
 def _after_prefix(pack: Pack, prefix: SharedPrefix | None) -> Pack:
     cut = len(prefix.token_ids) if prefix else 0
     ends, rows = pack.subtree_ends[cut:] - cut, pack.rows - cut
-    return Pack(pack.token_ids[cut:], pack.positions[cut:], ends, pack.indices, rows, pack.targets, prefix)
+    token_ids, positions = pack.token_ids[cut:], pack.positions[cut:]
+    return replace(pack, token_ids=token_ids, positions=positions, subtree_ends=ends, rows=rows, prefix=prefix)
 
 
 def _computed_tokens(packs: Sequence[Pack]) -> int:
@@ -203,4 +217,12 @@ def _merge(sequences: Sequence[TokenSequence]) -> Pack:
         rows += (path[position - 1] for position in sequence.positions)
         targets += (sequence.token_ids[position] for position in sequence.positions)
     close_from(0)
-    return Pack(*(torch.tensor(values) for values in (token_ids, positions, subtree_ends, indices, rows, targets)))  # type: ignore[arg-type]
+    pack = Pack(*(torch.tensor(values) for values in (token_ids, positions, subtree_ends, indices, rows, targets)))  # type: ignore[arg-type]
+    return replace(pack, kept=_kept_sets(sequences))
+
+
+def _kept_sets(sequences: Sequence[TokenSequence]) -> KeptSets | None:
+    if not any(any(sequence.kept_ids) for sequence in sequences):
+        return None
+    sets = [kept for sequence in sequences for kept in sequence.kept_ids or [()] * len(sequence.positions)]
+    return KeptSets(torch.tensor(list(chain(*sets)), dtype=torch.int32), torch.tensor(list(map(len, sets))))

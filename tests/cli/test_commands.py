@@ -45,7 +45,7 @@ def test_a_dry_run_prints_the_resolved_config_and_reads_no_data_or_model():
     ("arguments", "message"),
     [
         (["train", "quickstrt"], "no such recipe"),
-        (["train", "quickstart", "generator.sampling_params.top_p=0.9"], "generator.sampling_params.top_p"),
+        (["train", "quickstart", "generator.sampling_params.temperature=0"], "sampling_params.temperature"),
         (["train", "quickstart", "data.train_data=missing"], "data.train_data: missing does not exist"),
         (["eval", "quickstart", "data.val_data=[]"], "data.val_data: is empty"),
         (["tasks", "list", "."], "holds no tasks"),

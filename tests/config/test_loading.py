@@ -162,11 +162,11 @@ def test_a_mistake_is_named_with_its_fix(override, message):
         checked("quickstart", override)
 
 
-@pytest.mark.parametrize("setting", ["top_k=5", "top_p=0.9", "temperature=0"])
-def test_sampling_that_the_trainer_does_not_account_for_is_for_evaluation_only(setting):
-    (problem,) = checked("quickstart", f"generator.sampling_params.{setting}").training_problems()
-    assert problem.startswith(f"generator.sampling_params.{setting.partition('=')[0]}: ")
-    assert checked("quickstart", f"generator.eval_sampling_params.{setting}").training_problems() == []
+def test_greedy_sampling_is_for_evaluation_only():
+    (problem,) = checked("quickstart", "generator.sampling_params.temperature=0").training_problems()
+    assert problem.startswith("generator.sampling_params.temperature: ")
+    for setting in ("eval_sampling_params.temperature=0", "sampling_params.top_k=5", "sampling_params.top_p=0.9"):
+        assert checked("quickstart", f"generator.{setting}").training_problems() == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

@@ -107,10 +107,13 @@ def tiny_model(model_type="llama", seed=0, **changes):
     return model.eval()
 
 
-def flat_logprobs(model, prompt_ids, reply_ids, temperature=1.0):
+def flat_logprobs(model, prompt_ids, reply_ids, temperature=1.0, kept_ids=()):
     """The reference for every log-probability: one plain forward pass over one sequence."""
     ids = torch.tensor([[*prompt_ids, *reply_ids]], device=model.device)
     logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt_ids) - 1 : -1].float()
+    if kept_ids:
+        is_cut = torch.tensor([[token not in kept for token in range(logits.shape[1])] for kept in map(set, kept_ids)])
+        logits = logits.masked_fill(is_cut.to(logits.device), -torch.inf)
     return (logits / temperature).log_softmax(-1).gather(1, ids[0, len(prompt_ids) :, None])[:, 0]
 
 

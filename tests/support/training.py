@@ -144,7 +144,7 @@ async def step_on_samples(trainer, engine, prompt, **sampling):
     replies = await asyncio.gather(*(engine.generate(Request(prompt, sampling, 12, seed)) for seed in range(4)))
     trees = [TokenTree() for _ in replies]
     for tree, reply in zip(trees, replies, strict=True):
-        tree.add_sampled(tree.insert(ROOT, prompt), reply.token_ids, reply.logprobs, reply.versions)
+        tree.add_sampled(tree.insert(ROOT, prompt), reply.token_ids, reply.logprobs, reply.versions, reply.kept_ids)
     return await trainer.update([group(*(episode(number % 2, tree) for number, tree in enumerate(trees)))])
 
 

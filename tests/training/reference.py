@@ -21,6 +21,14 @@ def reply_logprobs(model, tree, temperature):
     return torch.cat([flat_logprobs(model, *pair, temperature) for pair in replies_in_context(tree)])
 
 
+def sampled_logprobs(model, tree, temperature):
+    """Each token's log-probability among the tokens that top-k and top-p kept."""
+    parts = []
+    for (context, reply), segment in zip(replies_in_context(tree), tree.replies(), strict=True):
+        parts.append(flat_logprobs(model, context, reply, temperature, segment.kept_ids))
+    return torch.cat(parts)
+
+
 def reply_values(critic, tree):
     """`critic` is a model and its head's weights."""
     model, head = critic
@@ -109,8 +117,8 @@ def policy_losses(algorithm, new, before, rollout, advantage):
 def flat_loss(model, groups, algorithm, *, old=None, reference=None, temperature=1.0, critic=None, teacher=None):
     sequences = []
     for episode, advantages in zip(graded_episodes(groups), advantages_of(groups, algorithm, critic), strict=True):
-        new = reply_logprobs(model, episode.tree, temperature)
-        before = (new if old is None else reply_logprobs(old, episode.tree, temperature)).detach()
+        new = sampled_logprobs(model, episode.tree, temperature)
+        before = (new if old is None else sampled_logprobs(old, episode.tree, temperature)).detach()
         rollout = new.new_tensor([value for s in episode.tree.segments for value in s.logprobs])
         advantage = new.new_tensor(advantages)
         if teacher:
@@ -123,7 +131,7 @@ def flat_loss(model, groups, algorithm, *, old=None, reference=None, temperature
             case "sequence":
                 losses = losses * (before - rollout).sum().exp().clamp(max=correction.sequence_tis_ratio_clip_high)
         if algorithm.use_kl_loss:
-            d = new - reply_logprobs(reference, episode.tree, temperature).detach()
+            d = new - sampled_logprobs(reference, episode.tree, temperature).detach()
             estimates = {"k1": d, "k2": d * d / 2, "k3": ((-d).exp() + d - 1).clamp(max=10)}
             losses = losses + algorithm.kl_loss_coef * estimates[algorithm.kl_estimator_type]
         sequences.append(losses)

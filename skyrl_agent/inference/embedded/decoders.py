@@ -17,7 +17,7 @@ from skyrl_agent.inference.config import EngineConfig
 from skyrl_agent.inference.embedded.attention import AttentionPlan, QuerySpan, pooled_layers
 from skyrl_agent.inference.embedded.forward import create_forward_pass
 from skyrl_agent.inference.embedded.linear_attention import RecurrentStates
-from skyrl_agent.models.architectures import HYBRID_DECODERS, has_batch_rope, head_width, is_listed
+from skyrl_agent.models.architectures import has_batch_rope, head_width, is_hybrid, is_listed
 from skyrl_agent.tokens import ROOT, common_prefix_length
 
 _SEPARATE_CONTEXTS = 4  # at once, in a SeparateDecoder: more would cost memory and gain no speed
@@ -50,7 +50,7 @@ class Decoder(Protocol):
 def create_decoder(model: PreTrainedModel, config: EngineConfig, max_seq_len: int) -> Decoder:
     if not is_listed(model.config) or has_batch_rope(model.config):
         return SeparateDecoder(model)
-    kind = HybridDecoder if model.config.get_text_config().model_type in HYBRID_DECODERS else SharedDecoder
+    kind = HybridDecoder if is_hybrid(model.config) else SharedDecoder
     return kind(model, config, max_seq_len, _cache_bytes(config, model.device))
 
 

@@ -36,6 +36,7 @@ class _Generation:
     """New weights came, and it has had no token since."""
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    kept_ids: list[list[int]] = field(default_factory=list)
 
     @property
     def reply_ids(self) -> list[int]:
@@ -43,7 +44,7 @@ class _Generation:
 
     def completion(self, reason: FinishReason) -> Completion:
         waited = time.monotonic() - self.submitted - self.sampling_seconds
-        return Completion(self.reply_ids, self.logprobs, self.versions, reason, waited)
+        return Completion(self.reply_ids, self.logprobs, self.versions, reason, waited, self.kept_ids)
 
 
 class EmbeddedEngine:
@@ -157,11 +158,14 @@ class EmbeddedEngine:
                 ready[job.request.sampling].append(job)
         finished = []
         for sampling, jobs in ready.items():
-            drawn = sample(logits, [rows[job.context] for job in jobs], [job.rng.random() for job in jobs], sampling)
+            kept = restricted(logits, sampling)
+            drawn = sample(kept, [rows[job.context] for job in jobs], [job.rng.random() for job in jobs], sampling)
             for job, token, logprob in zip(jobs, *drawn, strict=True):
                 job.context.token_ids.append(token)
                 job.logprobs.append(logprob)
                 job.versions.append(self.version)
+                if job.request.needs_kept_ids:
+                    job.kept_ids.append(kept[rows[job.context]].isfinite().nonzero()[:, 0].tolist())
                 job.is_recomputing = False
                 if reason := self._finish_reason(job):
                     finished.append((job, reason))
@@ -179,16 +183,13 @@ class EmbeddedEngine:
 def sample(
     logits: Tensor, rows: list[int], uniforms: list[float], config: SamplingConfig
 ) -> tuple[list[int], list[float]]:
-    """Sample one token from each of `rows`, and return them with their log-probabilities.
+    """Sample one token from each of `rows` of what `restricted` gave, and return them with their log-probabilities.
 
     `uniforms` are uniform in [0, 1), one for each token, so that a request's reply does not depend on its batch.
     """
-    if not torch.isfinite(logits.amax(dim=-1)).all():
-        raise FloatingPointError("the model's logits are not finite; its weights have diverged")
     if config.temperature == 0:
         return logits.argmax(dim=-1)[rows].tolist(), [0.0] * len(rows)
-    scaled = logits.float() if config.temperature == 1 else logits.float() / config.temperature
-    probabilities = _restricted(scaled, config).softmax(dim=-1)
+    probabilities = logits.softmax(dim=-1)
     if missing := -probabilities.shape[-1] % _BLOCK:
         probabilities = pad(probabilities, (0, missing))
     # A block of the vocabulary first, then a token in it: a running sum of the whole, in float64, is slow.
@@ -208,7 +209,13 @@ def _pick(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     return ends[:, 0] - 1, ((targets - low) / (high - low))[:, 0]
 
 
-def _restricted(logits: Tensor, config: SamplingConfig) -> Tensor:
+def restricted(logits: Tensor, config: SamplingConfig) -> Tensor:
+    """Apply the temperature, top-k and top-p. A token that is cut gets minus infinity."""
+    if not torch.isfinite(logits.amax(dim=-1)).all():
+        raise FloatingPointError("the model's logits are not finite; its weights have diverged")
+    if config.temperature == 0:
+        return logits
+    logits = logits.float() if config.temperature == 1 else logits.float() / config.temperature
     if 0 < config.top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(config.top_k).values[:, -1:], -torch.inf)
     if config.top_p < 1:

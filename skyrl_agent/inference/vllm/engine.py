@@ -21,6 +21,7 @@ from skyrl_agent.inference.engine import (
     ends_inside_stop,
     reach,
 )
+from skyrl_agent.inference.vllm.kept_sets import KeptSetReader
 from skyrl_agent.inference.vllm.server import Sampled, ServerCallError, ServerDownError, VllmServer, sample
 
 MAX_RESTARTS = 3
@@ -194,17 +195,20 @@ class PartialReply:
 
     request: Request
     decode: Decode | None
+    reader: KeptSetReader | None = None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    kept_ids: list[list[int]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
     def rest(self) -> Request:
         """What to ask a server for next."""
         request, texts = self.request, self.request.stop_texts
-        if not self.token_ids:
-            return request
         room = request.max_tokens - len(self.token_ids)
+        room = self.reader.room(room) if self.reader else room
+        if not self.token_ids:
+            return replace(request, max_tokens=room)
         if texts and self.decode and ends_inside_stop(self.token_ids, texts, self.decode):
             room = min(room, reach(texts))  # vLLM seeks no stop text in a prompt, and would sample on past this one
         # The same seed would draw the first piece's noise again, and the tokens would depend on each other.
@@ -215,10 +219,12 @@ class PartialReply:
         if piece.finish_reason == "abort" and self.request.stop_texts and not self.decode:
             return  # a stop text across the join would be missed, so the reply starts over
         is_short = len(piece.token_ids) < self.rest().max_tokens  # with `length`, the server's context is full
+        piece = self.reader.whole_part(piece) if self.reader else piece
         stop = self._stop_across_join(piece.token_ids)
         kept = piece.token_ids[:stop]
         self.token_ids += kept
         self.logprobs += piece.logprobs[:stop]
+        self.kept_ids += piece.kept_ids[:stop]
         self.versions += [version] * len(kept)
         if stop or piece.finish_reason == "stop":
             self.finish_reason = "stop"
@@ -256,15 +262,23 @@ class VllmEngine:
     """Samples from vLLM servers. `admission` gives each episode its server, and holds it back while none has room.
 
     A request that a sync aborts goes on from its ids. Without `decode`, one with stop texts starts over.
+    Without the `vocab_size` of a trainer, no reply has kept sets.
     """
 
     def __init__(
-        self, pool: ServerPool, max_seq_len: int, *, seeded: bool = True, decode: Decode | None = None
+        self,
+        pool: ServerPool,
+        max_seq_len: int,
+        *,
+        seeded: bool = True,
+        decode: Decode | None = None,
+        vocab_size: int | None = None,
     ) -> None:
         self._pool = pool
         self._max_seq_len = max_seq_len
         self._seeded = seeded
         self._decode = decode
+        self._vocab_size = vocab_size
         self._pace = DecodePace()
         self.admission = Admission(pool.caches, max_seq_len)
 
@@ -278,13 +292,15 @@ class VllmEngine:
 
     async def _generate(self, request: Request, episode: EpisodeState[VllmServer]) -> Completion:
         started, reply, interruptions = time.monotonic(), PartialReply(request, self._decode), 0
+        if self._vocab_size and request.needs_kept_ids:
+            reply.reader = KeptSetReader(request.sampling, self._vocab_size)
         while reply.finish_reason is None:
             server = await self.admission.server_for(episode)
             if server not in await self._pool.ready():
                 continue
             version, closings, had = self._pool.version, self._pool.closings, len(reply.token_ids)
             try:
-                piece = await self._sample(server, reply.rest(), version, episode)
+                piece = await self._sample(server, reply, version, episode)
             except ServerDownError:
                 continue  # the pool gives up on a server that keeps dying
             met_sync = self._pool.closings != closings
@@ -300,10 +316,10 @@ class VllmEngine:
                     "Something else is pausing a server."
                 )
         waited = max(0.0, time.monotonic() - started - self._pace.seconds_for(len(reply.token_ids) - 1))
-        return Completion(reply.token_ids, reply.logprobs, reply.versions, reply.finish_reason, waited)
+        return Completion(reply.token_ids, reply.logprobs, reply.versions, reply.finish_reason, waited, reply.kept_ids)
 
     async def _sample(
-        self, server: VllmServer, request: Request, version: int | None, episode: EpisodeState[VllmServer]
+        self, server: VllmServer, reply: PartialReply, version: int | None, episode: EpisodeState[VllmServer]
     ) -> Sampled | None:
         """Sample one piece. Returns None if it gave no token, or broke off before it named the weights."""
         last_at: float | None = None
@@ -317,8 +333,8 @@ class VllmEngine:
             episode.tokens += count
 
         try:
-            salt = self._pool.label(version or 0)
-            piece = await sample(server, request, salt, seeded=self._seeded, on_tokens=on_tokens)
+            salt, listed = self._pool.label(version or 0), reply.reader.length if reply.reader else 0
+            piece = await sample(server, reply.rest(), salt, seeded=self._seeded, listed=listed, on_tokens=on_tokens)
         except ServerCallError as error:
             if error.status != 503:  # a sync paused the server while the request was on its way
                 raise

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from skyrl_agent.inference.config import EngineConfig
+from skyrl_agent.models.architectures import MULTIMODAL, is_hybrid
 from skyrl_agent.system.installation import expanded
 from skyrl_agent.system.redaction import RedactedLog, remember
 
@@ -164,7 +165,7 @@ def server_arguments(
     transfer: Transfer | None,
     sleeps: bool,
     on_gpu: bool,
-    is_multimodal: bool = False,
+    model_config: Any = None,
     weights_path: Path | None = None,
 ) -> tuple[str, ...]:
     """Turn the config into a server's command line. `transfer` is None if the weights never change.
@@ -184,12 +185,14 @@ def server_arguments(
     }
     if weights_path:
         settings |= {"model": str(weights_path), "tokenizer": settings["model"]}
-    if is_multimodal:
+    if model_config and model_config.model_type in MULTIMODAL:
         settings["language_model_only"] = True  # episodes are text, and a vision tower would take memory
     if on_gpu:
         settings |= {"gpu_memory_utilization": config.gpu_memory_utilization, "enable_sleep_mode": sleeps}
     else:  # the CPU build crashes when it splits the prompt of a request that has a seed
         settings["enable_chunked_prefill"] = False
+        if model_config and is_hybrid(model_config):  # vLLM caches their states only where it splits a prompt
+            settings["enable_prefix_caching"] = False
     if tokens := config.max_num_batched_tokens:  # vLLM refuses fewer than these
         settings["max_num_batched_tokens"] = max(tokens, config.max_num_seqs, 0 if on_gpu else max_seq_len)
     if cache_gb := config.kv_cache_gb or (0 if on_gpu else _CPU_KV_CACHE_GB):

@@ -20,6 +20,7 @@ from skyrl_agent.inference.vllm.hosts import SERVE
 from skyrl_agent.inference.vllm.requirements import installation_problems
 from skyrl_agent.inference.vllm.serve import KEY_VARIABLE, MID_SYNC, UNCHECKED
 from skyrl_agent.inference.vllm.server import (
+    ROUTE,
     ServerCallError,
     VllmServer,
     authorization,
@@ -115,6 +116,22 @@ async def check_settings(server: VllmServer, max_seq_len: int, *, trains: bool) 
             f"{_KEY}: {server.url} reports log-probabilities from before the temperature is applied. "
             "Start it with --logprobs-mode=processed_logprobs."
         )
+
+
+async def check_lists_tokens(server: VllmServer, vocab_size: int) -> None:
+    """Raise UserError unless a remote server can list every token that top-k and top-p may keep."""
+    is_unchecked = str((await server.get("/weight_info"))["weight_version"]).endswith(UNCHECKED)
+    parameters = {"max_tokens": 1, "logprobs": vocab_size, "detokenize": False}
+    try:
+        async with briefly_resumed(server) if is_unchecked else nullcontext():
+            await server.post(ROUTE, {"token_ids": [0], "sampling_params": parameters})
+    except ServerCallError as error:
+        if error.status != 400:
+            raise
+        raise UserError(
+            f"{_KEY}: {server.url} lists too few log-probabilities for training with top_k or top_p. "
+            "Start it with --max-logprobs=-1."
+        ) from None
 
 
 @asynccontextmanager

@@ -10,7 +10,9 @@ import importlib
 import importlib.util
 import json
 import os
+import runpy
 import sys
+from pathlib import Path
 from typing import Any
 
 KEY_VARIABLE = "VLLM_API_KEY"
@@ -84,11 +86,14 @@ def main() -> None:
     sys.argv += [
         "--enable-scale-out",  # the route that takes and returns token ids
         "--logprobs-mode=processed_logprobs",
+        "--max-logprobs=-1",  # training with top-k or top-p asks for every token that they kept
         "--generation-config=vllm",
         *("--middleware", "__main__.RefuseMidSync", "--middleware", "__main__.RequireKey"),  # the last one runs first
     ]
     importlib.import_module("vllm.entrypoints.launchers.api_server.entry").main()
 
 
+if __name__ in ("__main__", "__mp_main__"):  # the second is in a worker that vLLM has spawned
+    runpy.run_path(str(Path(__file__).with_name("patches.py")))["install"]()
 if __name__ == "__main__":
     main()

@@ -31,6 +31,8 @@ _REMOTE_SECONDS = 600
 _CONNECTION_ATTEMPTS = 3
 
 
+_IMPOSSIBLE = -9999.0  # how vLLM writes a log-probability of minus infinity
+
 ROUTE = "/inference/v1/generate"
 
 # Replies are streamed to time them and to follow their use of the cache. The first token always comes alone.
@@ -239,6 +241,8 @@ class Sampled:
     """After `abort` too, the tokens are all that were sampled, with their labels."""
     labels: set[str]
     """Of the weights that the server says it sampled from."""
+    kept_ids: Sequence[list[int]] = ()
+    """For each token, those of the listed ids that top-k and top-p kept."""
 
 
 async def sample(
@@ -247,11 +251,12 @@ async def sample(
     cache_salt: str,
     *,
     seeded: bool,
+    listed: int = 0,
     on_tokens: Callable[[int], None] = lambda _: None,
 ) -> Sampled:
     """Sample from token ids, and tell `on_tokens` how many arrive each time that some do.
 
-    Only requests with the same `cache_salt` share cached prefixes.
+    Only requests with the same `cache_salt` share cached prefixes. Each token comes with the `listed` likeliest.
     """
 
     def on_events(events: list[Any]) -> None:
@@ -265,7 +270,7 @@ async def sample(
         "top_k": max(sampling.top_k, 0),
         "max_tokens": request.max_tokens,
         "seed": request.seed % 2**63 if seeded else None,
-        "logprobs": 0,
+        "logprobs": listed,
         "ignore_eos": True,  # the request names every id that ends it
         "stop_token_ids": sorted(request.stop_ids),
         "stop": list(request.stop_texts),
@@ -277,12 +282,15 @@ async def sample(
     events = await server.stream(ROUTE, body | {"stream": True}, on_events)
     choices: list[Any] = [choice for event in events for choice in event["choices"]]
     filled = [choice for choice in choices if choice.get("token_ids")]
-    logprobs = [entry["logprob"] for choice in filled for entry in choice["logprobs"]["content"]]
+    entries = [entry for choice in filled for entry in choice["logprobs"]["content"]]
+    logprobs = [entry["logprob"] for entry in entries]
+    lists = [entry["top_logprobs"] for entry in entries] if listed else []
     return Sampled(
         [token for choice in filled for token in choice["token_ids"]],
         logprobs if sampling.temperature else [0.0] * len(logprobs),
         choices[-1].get("finish_reason") if choices else None,
         {span["version"] for choice in choices for span in choice.get("weight_versions") or ()},
+        [[each["token_id"] for each in likeliest if each["logprob"] > _IMPOSSIBLE] for likeliest in lists],
     )
 
 

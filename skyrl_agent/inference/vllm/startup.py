@@ -18,11 +18,11 @@ from skyrl_agent.inference.config import EngineConfig
 from skyrl_agent.inference.engine import Decode, Engine, WeightSource, WeightSync
 from skyrl_agent.inference.vllm.engine import ServerPool, VllmEngine, each
 from skyrl_agent.inference.vllm.hosts import Host, ServerCommand, server_arguments, server_environment
-from skyrl_agent.inference.vllm.preflight import check_settings, remote_problems
+from skyrl_agent.inference.vllm.preflight import check_lists_tokens, check_settings, remote_problems
 from skyrl_agent.inference.vllm.serve import KEY_VARIABLE
 from skyrl_agent.inference.vllm.server import Launch, VllmServer, create_session
 from skyrl_agent.inference.vllm.weight_sync import ServerSync, choose_transfer, create_transport
-from skyrl_agent.models.architectures import MULTIMODAL, quantization
+from skyrl_agent.models.architectures import is_hybrid, quantization
 from skyrl_agent.models.loading import copy_processor
 from skyrl_agent.models.weights import WeightStream
 
@@ -41,11 +41,13 @@ async def vllm_engines(
     on_gpu: bool,
     decode: Decode | None = None,
     model_config: Any = None,
+    truncates: bool = False,
 ) -> AsyncIterator[tuple[Engine, WeightSync | None]]:
     """A server on each of `hosts`, or else those at `config.remote_urls`. `folder` takes logs and weight files.
 
     With a `trainer` the servers start in the sync's `start`. Without, they start here, and there is no sync. If a
     server is stale or keeps dying, the body is cancelled and RunError is raised, as a task group would do.
+    `truncates` says that training samples with top-k or top-p.
     """
     trains = trainer is not None
     transfer = choose_transfer(config, colocated=colocated, on_gpu=on_gpu) if trains else None
@@ -57,6 +59,10 @@ async def vllm_engines(
         if found := await remote_problems(config, trains=trains):
             raise UserError("\n".join(found))
     else:
+        if model_config and is_hybrid(model_config) and dtype != torch.bfloat16:
+            raise UserError(
+                "trainer.bf16: vLLM computes this model's linear attention only in bfloat16. Set it to true."
+            )
         key = secrets.token_urlsafe(32)
         arguments = server_arguments(
             config,
@@ -66,7 +72,7 @@ async def vllm_engines(
             transfer=transfer,
             sleeps=take_turns,
             on_gpu=on_gpu,
-            is_multimodal=bool(model_config) and model_config.model_type in MULTIMODAL,
+            model_config=model_config,
             weights_path=dequantized,
         )
         environment = server_environment(config, transfer=transfer, on_gpu=on_gpu) | {KEY_VARIABLE: key}
@@ -81,12 +87,16 @@ async def vllm_engines(
             [VllmServer(index, source, key, session, trains=trains) for index, source in enumerate(sources)]
         )
         seeded = on_gpu or not config.remote_urls  # a seed can crash a CPU build that we did not configure
-        engine = VllmEngine(pool, max_seq_len, seeded=seeded, decode=decode)
+        engine = VllmEngine(
+            pool, max_seq_len, seeded=seeded, decode=decode, vocab_size=trainer.vocab_size if trainer else None
+        )
         async with aclosing(engine), pool.stopping_on_failure():
             if config.remote_urls or not trains:
                 await pool.start()
             if config.remote_urls:
                 await each(pool.servers, partial(check_settings, max_seq_len=max_seq_len, trains=trains))
+            if config.remote_urls and trainer and truncates:
+                await each(pool.servers, partial(check_lists_tokens, vocab_size=trainer.vocab_size))
             sync = None
             if trainer is not None and transfer:
                 transport = create_transport(transfer, trainer, dtype, folder)

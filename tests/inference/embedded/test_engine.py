@@ -168,6 +168,7 @@ async def test_tokens_are_drawn_as_often_as_their_logprobs_say(start, sampling):
     assert [r.logprobs[0] for r in replies] == pytest.approx(
         [expected[r.token_ids[0]].log().item() for r in replies], abs=1e-4
     )
+    assert replies[0].kept_ids == ([expected.nonzero()[:, 0].tolist()] if sampling else [])
     counts = Counter(reply.token_ids[0] for reply in replies)
     assert [counts[token] / 3000 for token in range(len(expected))] == pytest.approx(expected.tolist(), abs=0.03)
 

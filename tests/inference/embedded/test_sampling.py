@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from skyrl_agent.inference.config import SamplingConfig
-from skyrl_agent.inference.embedded.engine import sample
+from skyrl_agent.inference.embedded.engine import restricted, sample
 
 
 @pytest.mark.parametrize("vocabulary", [5, 512, 1000])
@@ -12,7 +12,8 @@ def test_a_draw_picks_the_token_whose_share_of_the_unit_interval_it_falls_in(voc
     torch.manual_seed(0)
     logits, draw = 3 * torch.randn(3, vocabulary), random.Random(0)
     rows, draws = draw.choices(range(3), k=300), [draw.random() for _ in range(300)]
-    tokens, logprobs = sample(logits, rows, draws, SamplingConfig(temperature=0.8))
+    config = SamplingConfig(temperature=0.8)
+    tokens, logprobs = sample(restricted(logits, config), rows, draws, config)
     exact = (logits.double() / 0.8).log_softmax(-1)
     assert tokens == (exact.exp().cumsum(-1)[rows] <= torch.tensor(draws)[:, None]).sum(-1).tolist()
     assert logprobs == pytest.approx(exact[rows, tokens].tolist(), abs=1e-5)

@@ -49,7 +49,7 @@ def relay(vllm_server):
 async def update(trainer, models):
     await take_step(trainer)
     models.append(tied_model())
-    models[-1].load_state_dict(dict(trainer.policy.file_weights(models[0].dtype, untied=True)))
+    models[-1].load_state_dict(dict(trainer.policy.file_weights(models[0].dtype, for_server=True)))
 
 
 async def more_tokens(server, generating):

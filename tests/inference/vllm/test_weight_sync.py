@@ -101,8 +101,8 @@ async def test_the_proof_catches_the_stale_tied_head_of_the_cpu_build(relay, tra
     """When this fails, vLLM reloads a tied head by itself, and a sync need not send it twice."""
     async with engines(tmp_path, [relay], trainer):
         pass  # so that the server starts with the right head
-    original, as_stored = snapshot(trainer), partial(trainer.policy.file_weights, untied=False)
-    monkeypatch.setattr(trainer.policy, "file_weights", lambda dtype, untied: as_stored(dtype))
+    original, as_stored = snapshot(trainer), partial(trainer.policy.file_weights, for_server=False)
+    monkeypatch.setattr(trainer.policy, "file_weights", lambda dtype, for_server: as_stored(dtype))
     config = cpu_config(engine_init_kwargs={"dtype": "float32"})  # gets the wide tolerance of bfloat16 and FP8
     with pytest.raises(RunError, match=r"Weight sync does not work: vLLM engine 0 was sent perturbed.*output head"):
         async with engines(tmp_path, [relay], trainer, config):

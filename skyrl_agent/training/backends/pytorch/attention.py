@@ -214,8 +214,8 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None,
 
 
 def _chain(length: int) -> Pack:
-    positions = torch.arange(length)
-    return Pack(positions, positions, torch.full((length,), length), *[positions[:0]] * 3)
+    positions, no_targets = torch.arange(length), torch.arange(0)
+    return Pack(positions, positions, torch.full((length,), length), no_targets, no_targets, no_targets)
 
 
 @cache

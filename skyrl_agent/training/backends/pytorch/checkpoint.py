@@ -53,7 +53,7 @@ def load_checkpoint(model: TorchModel, folder: Path, *, weights_only: bool = Fal
 
 def export_model(model: TorchModel, folder: Path, mesh: Mesh, *, in_float32: bool) -> None:
     """Writes the whole model for `from_pretrained`, in float32 or in the type that it was loaded in."""
-    mesh.stream(model.file_weights(torch.float32, untied=False) if in_float32 else _as_loaded(model)).write(folder)
+    mesh.stream(model.file_weights(torch.float32, for_server=False) if in_float32 else _as_loaded(model)).write(folder)
     if mesh.rank == 0:
         description = copy.deepcopy(model.root.config)
         description.dtype = torch.float32 if in_float32 else model.loaded_dtype

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from skyrl_agent.models.architectures import LogitTransform, head_width, is_listed, logit_transform, packing_for
 from skyrl_agent.models.layers import text_decoder
 from skyrl_agent.training.backends.pytorch.attention import PrefixStates, tree_masks, use_tree_attention
-from skyrl_agent.training.backends.pytorch.head import OnEntropy, Softmax, head_logprobs
+from skyrl_agent.training.backends.pytorch.head import OnEntropy, Softmax, head_logprobs, renormalised
 from skyrl_agent.training.backends.pytorch.sharding import Mesh
 from skyrl_agent.training.packing import Pack, PassCost
 
@@ -30,17 +30,22 @@ class LogprobModule(nn.Module):
         device, entropies = self._device, list[Tensor]()
         targets = pack.targets.to(device)
         rows, row_of_target = pack.rows.to(device).unique(return_inverse=True)
+        row_of_token, tokens, owners = row_of_target, targets, None
+        if pack.kept:  # the head scores the kept tokens as it does the targets, after them
+            owners = torch.repeat_interleave(pack.kept.sizes.to(device))
+            row_of_token = torch.cat([row_of_target, row_of_target[owners]])
+            tokens = torch.cat([targets, pack.kept.token_ids.to(device)])
         softmax = Softmax(self._transform or LogitTransform(), temperature, entropies.append if on_entropy else None)
         with self._autocast():
             if self._transform:
                 states, weight = self._hidden_states(pack, prefix)[rows], self.model.get_output_embeddings().weight
-                logprobs = head_logprobs(states, weight, row_of_target, targets, softmax)
+                logprobs = head_logprobs(states, weight, row_of_token, tokens, softmax)
             else:
                 logits = self._own_logits(pack.token_ids.to(device)[None], rows)
-                logprobs = softmax.logprobs(logits, row_of_target, targets)
+                logprobs = softmax.logprobs(logits, row_of_token, tokens)
         if on_entropy:
             on_entropy(torch.cat(entropies)[row_of_target])
-        return logprobs
+        return logprobs if owners is None else renormalised(logprobs[: len(targets)], logprobs[len(targets) :], owners)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16)

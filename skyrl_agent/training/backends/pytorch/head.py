@@ -58,6 +58,16 @@ def head_logprobs(states: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, 
     return logprobs
 
 
+def renormalised(logprobs: Tensor, kept: Tensor, owners: Tensor) -> Tensor:
+    """Returns each target's log-probability among its kept tokens alone, if it has any.
+
+    `kept` has those tokens' log-probabilities, and `owners` the target that each belongs to.
+    """
+    highest = torch.zeros_like(logprobs).scatter_reduce(0, owners, kept.detach(), "amax", include_self=False)
+    sums = torch.ones_like(logprobs).index_fill(0, owners, 0).index_add(0, owners, (kept - highest[owners]).exp())
+    return logprobs - highest - sums.log()
+
+
 class _ChunkedHead(torch.autograd.Function):
     """Makes each chunk's logits again in the backward pass, and sums the head's gradient in float32."""
 

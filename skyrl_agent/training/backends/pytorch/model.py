@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.models.architectures import packing_for
-from skyrl_agent.models.layers import stored_buffers, vision_modules
+from skyrl_agent.models.layers import for_reloading, stored_buffers, vision_modules
 from skyrl_agent.training.backend import AdamSettings, ModelInfo
 from skyrl_agent.training.backends.pytorch.attention import PrefixStates
 from skyrl_agent.training.backends.pytorch.forward import LogprobModule, ValueModule, pass_cost
@@ -107,13 +107,18 @@ class TorchModel:
             yield from ((name, self._mesh.gather(parameter)) for name, parameter in self.root.named_parameters())
         yield from ((name, self._mesh.gather(self.root.get_buffer(name))) for name in self.buffer_names)
 
-    def file_weights(self, dtype: torch.dtype, *, untied: bool) -> Iterator[tuple[str, Tensor]]:
-        """Yields the weights named and split as in a model's files. If `untied`, a tied head has its own entry too."""
-        ties = getattr(self.root, "all_tied_weights_keys", {}) if untied else {}
+    def file_weights(self, dtype: torch.dtype, *, for_server: bool) -> Iterator[tuple[str, Tensor]]:
+        """Yields the weights named and split as in a model's files.
+
+        `for_server` gives a tied head its own entry too, and splits what a server cannot reload whole.
+        """
+        ties = getattr(self.root, "all_tied_weights_keys", {}) if for_server else {}
         for name, tensor in self.weights():
             tensor = tensor if name in self.buffer_names else tensor.to(dtype)  # the trainer never rounds those
-            yield from revert_weight_conversion(self.root, {name: tensor}).items()
-            yield from ((copy_name, tensor) for copy_name, source in ties.items() if source == name)
+            for pair in revert_weight_conversion(self.root, {name: tensor}).items():
+                yield from for_reloading(self.root.config, *pair).items() if for_server else [pair]
+            if copies := {copy_name: tensor for copy_name, source in ties.items() if source == name}:
+                yield from revert_weight_conversion(self.root, copies).items()
 
     @contextmanager
     def halved(self) -> Iterator[None]:

@@ -108,7 +108,7 @@ class TorchWorker:
 
     def weights[T](self, name: str, receive: Callable[[WeightStream], T], file_dtype: torch.dtype | None) -> T:
         with self._model(name) as model:
-            tensors = model.weights() if file_dtype is None else model.file_weights(file_dtype, untied=True)
+            tensors = model.weights() if file_dtype is None else model.file_weights(file_dtype, for_server=True)
             return receive(self.mesh.stream(tensors))
 
     def save(self, name: str, folder: Path) -> None:
