@@ -31,6 +31,7 @@ _READ_ONLY, _NO_SUID, _NO_DEVICES, _NO_EXEC, _REMOUNT, _BIND, _RECURSIVE = 1, 2,
 _PR_SET_PDEATHSIG, _PR_CAPBSET_DROP = 1, 24
 _CAPABILITY_VERSION = 0x20080522
 _SET_INTERFACE_FLAGS, _INTERFACE_UP = 0x8914, 1
+_PIDFD_OPEN = 434  # on every CPU. conda-forge's Python, like others built on old systems, has no os.pidfd_open.
 _KEPT_BYTES = 2000
 
 type Plan = dict[str, Any]
@@ -87,7 +88,8 @@ def _supervise(plan: Plan, server: Any, orders: socket.socket, descriptors: list
     pid = _fork(_serve, plan, server, listener, cgroup_files, writing, (control, reading))
     for descriptor in (listener, writing, *cgroup_files):
         os.close(descriptor)
-    process, output, was_alive = os.pidfd_open(pid), b"", False
+    process, output, was_alive = _LIBC.syscall(_PIDFD_OPEN, pid, 0), b"", False
+    _succeed(min(process, 0), "pidfd_open")
     watched = [control, process, reading]
     while ready := select.select(watched, [], [])[0]:
         if control in ready:
