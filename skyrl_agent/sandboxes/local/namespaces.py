@@ -133,7 +133,7 @@ class Namespaces:
         if self._slirp:
             self._slirp.wait()  # until then it holds the device
         if is_on:
-            self.firewall = self.firewall or confine(self.enter_network(), self.spec.reaches_lan)
+            self._confine()
             self._slirp = self._network.enter_context(connected(self.init.pid))
 
     def launch_sibling(self, original: "Namespaces") -> None:
@@ -186,6 +186,9 @@ class Namespaces:
         finally:
             if self._scratch is not None:
                 self._scratch.remove()
+
+    def _confine(self) -> None:
+        self.firewall = self.firewall or confine(self.enter_network(), self.spec.reaches_lan)
 
     def _enter_outer(self) -> list[str]:
         # bwrap's id stays its own until we reap it. From its user namespace no process of the host can be entered,
@@ -248,7 +251,8 @@ class Namespaces:
         has_users = user_namespace().has_range and not self.spec.image.host_folders
         with self._making_inner_namespace(beside=mount_command(*remount) if has_users else ":"):
             self.root.make_dir("/dev/shm", 0o1777)
-            self.set_network(self.spec.has_network)
+            if self.spec.has_network:  # no command runs yet, so the way out need not wait for the rules
+                self._slirp = self._network.enter_context(connected(self.init.pid, meanwhile=self._confine))
 
     def _spawn(self, command: Sequence[str]) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(

@@ -7,7 +7,7 @@ import select
 import socket
 import subprocess
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.sandboxes.commands import last_line, listening_command, received_listener
@@ -61,8 +61,11 @@ def confine(enter_network: Sequence[str], reaches_lan: bool) -> Firewall | None:
 
 
 @contextlib.contextmanager
-def connected(init_pid: int) -> Iterator[subprocess.Popen[bytes]]:
-    """Give a process's network namespace a way out during the block. `confine` it before any command runs."""
+def connected(init_pid: int, meanwhile: Callable[[], None] = lambda: None) -> Iterator[subprocess.Popen[bytes]]:
+    """Give a process's network namespace a way out during the block. `confine` it before any command runs.
+
+    `meanwhile` is called while slirp4netns starts.
+    """
     command = [
         *user_namespace().enter(),  # it has to be root to confine itself
         program("slirp4netns"),
@@ -90,6 +93,7 @@ def connected(init_pid: int) -> Iterator[subprocess.Popen[bytes]]:
         stack.callback(threading.Thread(target=process.__exit__, args=(None, None, None), daemon=True).start)
         stack.callback(process.kill)
         assert process.stderr is not None
+        meanwhile()
         poll = select.poll()
         poll.register(ready, select.POLLIN)
         if not (poll.poll(_TIMEOUT * 1000) and os.read(ready, 1)):
