@@ -18,8 +18,6 @@ from ipaddress import IPv4Address, IPv4Interface, IPv4Network, collapse_addresse
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import psutil
-
 LINK_LOCAL = IPv4Network("169.254.0.0/16")  # where clouds hand out a machine's credentials
 _PRIVATE = ("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3")
 REGISTRIES: Sequence[str] = (
@@ -84,6 +82,8 @@ class Firewall:
 
 def host_interfaces() -> list[IPv4Interface]:
     """This machine's addresses with their subnets, but for its loopback."""
+    import psutil  # reading a config does without it
+
     own = (each for addresses in psutil.net_if_addrs().values() for each in addresses if each.family == socket.AF_INET)
     found = (IPv4Interface(f"{each.address}/{each.netmask or 32}") for each in own)
     return [interface for interface in found if not interface.is_loopback]
