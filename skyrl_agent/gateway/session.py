@@ -359,7 +359,7 @@ class Session(BaseSession):
 
         async def generate(so_far: list[int]) -> Completion:
             request = Request(
-                prompt_ids + forced + so_far,
+                prompt_ids + forced + so_far if forced or so_far else prompt_ids,  # a copy of a long one is slow
                 sampling,
                 max_tokens=most - len(so_far),
                 seed=self._seeds.getrandbits(63),
