@@ -103,7 +103,7 @@ class RankProcess:
 
 
 def _interface_of(address: str) -> str | None:
-    import psutil  # type: ignore[import-untyped]  # Ray brings it
+    import psutil
 
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)
