@@ -29,6 +29,8 @@ CASES = {
     # the model's shape, and the config's keys
     "tied head": ({"tie_word_embeddings": True}, {}),
     "experts": ({"model_type": "qwen3_moe"}, {}),
+    "sinks and windows": (DEEP | {"model_type": "gpt_oss"}, {"gradient_checkpointing": True}),
+    "linear attention beside a vision tower": (DEEP | {"model_type": "qwen3_5"}, {"gradient_checkpointing": True}),
     "flat only": (DEEP | {"model_type": "gemma2", "sliding_window": 3}, {}),
     "reference": (DEEP, {"algorithm": KL | {"loss_reduction": "sequence_mean"}}),
     **{kind: ({}, {"algorithm": KL | {"kl_estimator_type": kind}}) for kind in ("k1", "k2")},

@@ -17,8 +17,8 @@ from tests.support.vllm import PROMPT, VLLM_PYTHON, cpu_config, engines
 SIZES = {"hidden_size": 64, "head_dim": 64, "intermediate_size": 64, "moe_intermediate_size": 64}
 LINEAR = {
     "initializer_range": 0.08,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
     "shared_expert_intermediate_size": 64,
 }
 SITE = Path(__file__).parents[2] / "support/vllm_site"

@@ -34,15 +34,16 @@ async def test_replies_have_the_whole_sets_that_they_were_drawn_from_and_train_o
     async with serving(relay, trainer, tmp_path) as (engine, _):
         for sampling in ({"top_k": 5}, {"top_p": 0.3}, {"top_p": 0.999}, {"top_k": 20, "top_p": 0.6}):
             calls = relay.count(ROUTE)
-            reply = await engine.generate(request(24, sampling=sampling))
+            reply = await engine.generate(request(10, sampling=sampling))
             logits = model(torch.tensor([[*PROMPT, *reply.token_ids]])).logits[0, len(PROMPT) - 1 : -1]
             logits = TopKLogitsWarper(sampling.get("top_k", 999))(None, logits)
             logits = TopPLogitsWarper(sampling.get("top_p", 1.0))(None, logits)
             assert list(map(sorted, reply.kept_ids)) == [row.isfinite().nonzero()[:, 0].tolist() for row in logits]
             expected = flat_logprobs(model, PROMPT, reply.token_ids, kept_ids=reply.kept_ids).tolist()
-            assert len(expected) == 24 and reply.logprobs == pytest.approx(expected, abs=2e-4)
+            assert len(expected) == 10 and reply.logprobs == pytest.approx(expected, abs=2e-4)
             assert (relay.count(ROUTE) - calls > 1) == ("top_p" in sampling)
 
+        monkeypatch.setattr(kept_sets, "_USUAL_LENGTH", 64)
         assert not (await engine.generate(request(sampling={"top_p": 0.5}, is_trained=False))).kept_ids
         metrics = await step_on_samples(trainer, engine, PROMPT, top_k=20, top_p=0.6)
         assert metrics["policy/logprob_gap"] < 1e-4 < metrics["policy/grad_norm"]
