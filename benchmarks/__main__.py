@@ -6,11 +6,13 @@ from skyrl_agent.system.process import quiet_dependencies
 
 MODULES = {
     "async": "asynchronous",
+    "cluster-model": "cluster_model",
     "engine": "engine",
     "gateway": "gateway",
     "grading": "grading",
     "rollout": "rollout",
     "scale": "scale",
+    "scheduler": "scheduler",
     "stored-size": "stored_size",
     "terminus-idle": "terminus_idle",
     "sandbox-local": "sandboxes",
