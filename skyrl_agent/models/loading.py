@@ -25,6 +25,8 @@ from skyrl_agent.system.installation import expanded
 
 _POLICY = "trainer.policy.model.path"
 _DEQUANTIZED = ("fp8", "mxfp4")  # transformers unpacks these with no other package
+# Checkpoints made for vLLM give FP8's scales this name. transformers would drop them, and leave the weights unscaled.
+_SCALE_NAMES = {r"\.weight_scale$": ".weight_scale_inv"}
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -41,7 +43,9 @@ def load_model(path: str, dtype: torch.dtype | str, device: torch.device, key: s
     if dequantizes := quantization(config) in _DEQUANTIZED:
         config.quantization_config = config.quantization_config | {"dequantize": True}
     with _explained(path, key):
-        model: PreTrainedModel = _auto_class(config).from_pretrained(_expanded(path), config=config, dtype=dtype)
+        model: PreTrainedModel = _auto_class(config).from_pretrained(
+            _expanded(path), config=config, dtype=dtype, key_mapping=_SCALE_NAMES if dequantizes else None
+        )
     if dequantizes:  # or its weights would be named, on their way out, as the packed ones were
         model._weight_conversions = None
     model.eval()

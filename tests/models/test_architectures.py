@@ -2,6 +2,7 @@
 
 import json
 from contextlib import aclosing
+from functools import partial
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ from tests.support.training import LocalTrainer, step_on_samples, trainer_for
 
 CPU = torch.device("cpu")
 PROMPT = list(range(10, 20))
-QUANTIZED = {"mxfp4": save_mxfp4, "fp8": save_fp8}
+QUANTIZED = {"mxfp4": save_mxfp4, "fp8": save_fp8, "fp8_per_tensor": partial(save_fp8, per_tensor=True)}
 
 
 def logprobs(model):
@@ -51,7 +52,7 @@ async def test_the_engine_follows_the_trainer_and_the_export_is_the_trained_mode
     await trainer.export(export)
     assert await trainer.logprobs(PROMPT) == logprobs(AutoModelForCausalLM.from_pretrained(export))
     before, after = ({name for name, _ in read_safetensors(folder)} for folder in (source, export))
-    unpacked = {name.removesuffix("_blocks") for name in before if not name.endswith(("_scales", "_scale_inv"))}
+    unpacked = {name.removesuffix("_blocks") for name in before if "_scale" not in name}
     assert after == unpacked - {"mtp.norm.weight"}
     assert "quantization_config" not in json.loads((export / "config.json").read_text())
     assert (export / "preprocessor_config.json").exists() == (source / "preprocessor_config.json").exists()

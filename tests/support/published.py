@@ -56,21 +56,26 @@ def save_mxfp4(folder, **changes):
     return model
 
 
-def save_fp8(folder, model_type="qwen3_moe", **changes):
-    """Saves a model whose projections are in FP8, in blocks of 16 by 16, and returns the one that it stands for."""
+def save_fp8(folder, model_type="qwen3_moe", *, per_tensor=False, **changes):
+    """Saves a model whose projections are in FP8, and returns the one that it stands for.
+
+    A scale covers a block of 16 by 16, or is `per_tensor` and named as in the checkpoints that are made for vLLM.
+    """
     model = save_published(folder, model_type, **changes)
     plain = load_file(folder / "model.safetensors")
     packed = dict(plain)
     for name in [name for name in plain if name.endswith("_proj.weight")]:
-        scales = 2.0 ** torch.randint(-8, -5, [size // 16 for size in plain[name].shape])
-        by_weight = scales.repeat_interleave(16, 0).repeat_interleave(16, 1)
-        packed[name], packed[f"{name}_scale_inv"] = (plain[name] / by_weight).to(torch.float8_e4m3fn), scales
+        scales = 2.0 ** torch.randint(-8, -5, [] if per_tensor else [size // 16 for size in plain[name].shape])
+        by_weight = scales if per_tensor else scales.repeat_interleave(16, 0).repeat_interleave(16, 1)
+        packed[name] = (plain[name] / by_weight).to(torch.float8_e4m3fn)
+        packed[f"{name}_scale" if per_tensor else f"{name}_scale_inv"] = scales
         plain[name] = packed[name].float() * by_weight
     _write(folder, plain)
     model = type(model).from_pretrained(folder).requires_grad_(False)
     (folder / "model.safetensors").unlink()  # the model may still read it
     _write(folder, packed)
-    declare_quantized(folder, quant_method="fp8", activation_scheme="dynamic", weight_block_size=[16, 16])
+    blocks = {} if per_tensor else {"weight_block_size": [16, 16]}
+    declare_quantized(folder, quant_method="fp8", activation_scheme="dynamic", **blocks)
     return model
 
 
