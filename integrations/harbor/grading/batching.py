@@ -27,7 +27,8 @@ _CODE = (".sh", ".bash", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".go
 _ESCAPED = re.compile(rb"[^ -~]|['%\\-]")
 # Not the end of a longer path, as in `"$repo"/tests` or `repo + "/tests"`.
 _FOLDER = re.compile(
-    rb"""(?:^|(?<=[\s=(<>,;|&`\[])|(?<=:-)|(?<=PATH:)|(?<=[\s=(<>,:\[{]["'])(?<!\+ ["'])|(?<=\W[frb]["']))"""
+    rb"""(?:^|(?<=[\s=(<>,;|&`\[:])|(?<=:-)|(?<=[\s=]@)|(?<=\s-[A-Za-z])|(?<=file://)"""
+    rb"""|(?<=[\s=(<>,:\[{@]["'])(?<!\+ ["'])|(?<=[\s=(,\[]\\["'])|(?<=\W[frb]["']))"""
     rb"(?=/(?:tests|logs/verifier)(?![\w.-]))"
 )
 _REMOVE = 'for path in {}; do [[ ! -e $path && ! -L $path ]] || rm -rf -- "$path" || exit; done'

@@ -17,15 +17,18 @@ def batched(moved_to, sandbox=None):
 @pytest.mark.parametrize(
     "text",
     [
-        "pytest @/tests/test_a.py --log=@/logs/verifier/a >@/logs/verifier/b; cd @/tests",
-        'cat "@/tests/a" ${DIR:-@/tests}; PYTHONPATH=$PYTHONPATH:@/tests',
-        "open(f'@/tests/{name}'); Path(\"@/logs/verifier\"); ['@/tests/a']",
+        "pytest §/tests/test_a.py --log=§/logs/verifier/a >§/logs/verifier/b; cd §/tests",
+        'cat "§/tests/a" ${DIR:-§/tests}; PYTHONPATH=$PYTHONPATH:§/tests',
+        "open(f'§/tests/{name}'); Path(\"§/logs/verifier\"); ['§/tests/a']",
+        "curl -d @§/tests/a -F f=@§/tests/b file://§/tests/c; cc -I§/tests; PYTHONPATH=/app:§/tests",
+        r'python3 -c "open(\"§/logs/verifier/reward.txt\")"',
+        "import helper from '@/tests/helper'",
         'cp a "$repo"/tests/ ${repo}/tests ./tests /app/tests $(pwd)/tests /tests2 /tests.txt',
         "root + '/tests'; http://localhost/tests; */tests/*",
     ],
 )
 def test_only_the_graders_own_folders_are_moved(text):
-    assert batched("/.m")._moved(text.replace("@", "").encode()).decode() == text.replace("@", "/.m")
+    assert batched("/.m")._moved(text.replace("§", "").encode()).decode() == text.replace("§", "/.m")
 
 
 def test_files_arrive_with_their_bytes_and_modes(tmp_path):
