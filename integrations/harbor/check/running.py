@@ -179,7 +179,7 @@ def _judged(finished: FinishedTrial) -> TrialScore:
     if (reward is None or reward <= 0) and (outage := outage_of(finished, must_be_fatal=True)):
         fix = _how_to_connect(trial.agent_environment)
         return TrialScore(None, redact(f"the tests cannot download their tools: {outage}\n{fix}"))
-    if is_silent := reward is None and "RewardFileNotFoundError" in errors:
+    if is_silent := reward is None and bool(guard.last_run and guard.last_run.wrote_nothing):
         reward, detail = 0.0, f" The tests wrote no reward to /logs/verifier/reward.txt.{detail}"
     if reward is None:
         return TrialScore(None, redact(fault_of(trial)) + detail)

@@ -27,6 +27,7 @@ async def test_running_finds_what_reading_cannot(check, tmp_path):
     solved(tasks / "wrong", "echo no such file; exit 3")
     solved(tasks / "free", test=f"echo 1 {REWARD}")
     solved(tasks / "silent", test=f"[ -f /app/answer ] && echo 1 {REWARD}")
+    solved(tasks / "blank", "true", test=f"([ -f /app/answer ] && echo 1) {REWARD}")
     solved(tasks / "flagged", f"{SOLVE}; ln -s /tests/test.sh /app/peek")
     solved(tasks / "tampers", "printf '#!/bin/sh\\necho 42' > /usr/local/bin/cat; chmod +x /usr/local/bin/cat")
     solved(tasks / "unbuilt", dockerfile="RUN exit 7")
@@ -36,6 +37,7 @@ async def test_running_finds_what_reading_cannot(check, tmp_path):
         "wrong": (0, 0, "It exited with 3. It printed: no such file"),
         "free": (1, 1, "doing nothing scores 1"),
         "silent": (1, 0, None),
+        "blank": (0, 0, "The tests wrote no reward"),
         "flagged": (1, 0, None),
         "tampers": (0, 0, "the solution is scored 0 by the tamper guard"),
         "unbuilt": (None, None, "the sandbox did not start"),
