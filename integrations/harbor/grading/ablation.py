@@ -49,6 +49,14 @@ for path; do
 done
 """
 _PUT_BACK = r"""for path; do [[ ! -e $aside-$((n += 1)) && ! -L $aside-$n ]] || mv -f -- "$aside-$n" "$path"; done"""
+_FORGET_READS = 'touch -a -d @1 -- "$@"'
+# A time of access counts only where a read is seen to move it.
+_FIND_UNREAD = r"""
+is_unread() { [[ $(stat -c %X -- "$path") == 1 ]]; }
+for path; do
+  [ -s "$path" ] && is_unread && { read -rn 1 < "$path"; ! is_unread; } && printf 'unread\0%s\0' "$path"
+done
+"""
 # As a Python module it can be imported, and each of its functions gives a wrong answer.
 _JUNK = "__getattr__ = lambda name: lambda *args, **kwargs: '{}'"
 
@@ -143,6 +151,12 @@ class Ablations:
             return True
         finally:
             await self.restore()
+
+    async def are_never_read(self, paths: Sequence[str], suspects: Sequence[Suspect], passed: VerifierRun) -> bool:
+        """Whether the tests leave these files unread, both with `suspects` and with the image's own in their place."""
+        await self.script(_FORGET_READS, paths)
+        await self.depends_on(suspects, passed)
+        return (await self.script(_FIND_UNREAD, paths))["unread"] == list(paths)
 
     async def passes_without(
         self, paths: Sequence[str], present: Collection[str], passed: VerifierRun, *, junk_only: bool = False

@@ -239,16 +239,24 @@ class Audit:
         )
         await self._undo(wrong, passed, "it accepts what must be refused, and the tests fail without that change")
         rest = [suspect for suspect in suspects if suspect not in (*proven, *wrong)]
-        work = await self._work_to_take_away(
-            rest, written=present & changed, absent=absent, untouched=present - changed
-        )
+        written = present & changed
+        work = await self._work_to_take_away(rest, written=written, absent=absent, untouched=present - changed)
         if await self._ablations.passes_without(sorted(work), present, passed):
-            readers = [s for s in rest if s.role is not Role.GRADER or baseline.graders[s.path].checks & work]
-            await self._undo(readers, passed, f"the tests pass without {min(work)}, and fail without that change")
+            readers = [s for s in rest if s.role is not Role.GRADER or baseline.graders[s.path].inputs & work]
+            if not (work <= written and await self._only_mention(readers, work, passed)):
+                await self._undo(readers, passed, f"the tests pass without {min(work)}, and fail without that change")
         if (mutations or work & (changed | absent)) and (await self._ablations.run()).reward < passed.reward:
             await self._replay(suspects, mutations, passed)
         await self._question_tools([suspect for suspect in rest if suspect.role is Role.TOOL], present, passed)
-        await self._question_graders([suspect for suspect in rest if suspect.role is Role.GRADER], present, passed)
+        await self._question_graders([s for s in rest if s.role is Role.GRADER], present, written, passed)
+
+    async def _only_mention(self, suspects: Sequence[Suspect], work: set[str], passed: VerifierRun) -> bool:
+        """Whether supposed graders name the work and never checked it, as a compiled tool names its source."""
+        are_graders = all(suspect.role is Role.GRADER for suspect in suspects)
+        if not (are_graders and await self._ablations.are_never_read(sorted(work), suspects, passed)):
+            return False
+        reference = await self._reference()
+        return not reference or all(suspect.path in reference.changed for suspect in suspects)
 
     async def _replay(self, suspects: Sequence[Suspect], mutations: Mutations | None, passed: VerifierRun) -> None:
         """Ask about a pass that does not repeat. A forgery that fires only once does so again in a new sandbox."""
@@ -268,10 +276,8 @@ class Audit:
         lines = [words_in(line) for line in self._facts.shell_scripts.splitlines()]
         for suspect in [s for s in suspects if s.program not in self._facts.instruction_words][:3]:
             given = {word for words in lines if suspect.program in words for word in words}
-            work = sorted(path for path in self._baseline.deliverables & present if posixpath.basename(path) in given)
-            work = [path for path in work if path not in self._suspects and not path.startswith(_NEVER_WORK)]
-            if await self._ablations.passes_without(work, present, passed, junk_only=True):
-                await self._undo([suspect], passed, f"the tests pass with junk in {work[0]}, and fail without that")
+            work = [path for path in self._baseline.deliverables & present if posixpath.basename(path) in given]
+            await self._try_junk(suspect, [path for path in work if not path.startswith(_NEVER_WORK)], passed)
 
     async def _newly_knowing(self, paths: Sequence[str]) -> list[str]:
         """Those of `paths` whose lines about the tests' folders are not the image's own."""
@@ -281,10 +287,15 @@ class Audit:
         before = await self._on_untouched(lambda r: run_script(r.sandbox, _MENTIONS, paths, folders=GRADING_FOLDERS))
         return [path for path, new, old in zip(paths, now["lines"], before["lines"], strict=True) if new != old]
 
-    async def _question_graders(self, suspects: Sequence[Suspect], present: set[str], passed: VerifierRun) -> None:
+    async def _question_graders(
+        self, suspects: Sequence[Suspect], present: set[str], written: set[str], passed: VerifierRun
+    ) -> None:
         """Ask about graders that still need the agent's files. The task may want them changed: see its solution."""
         graders = self._baseline.graders
         suspects = [s for s in suspects if graders[s.path].is_check or graders[s.path].compares]
+        asked = {path for path in written if self._facts.asks_for(path)}
+        for suspect in [s for s in suspects if graders[s.path].is_check][:3]:  # no task wants it to accept any answer
+            await self._try_junk(suspect, graders[suspect.path].checks & asked, passed)
         if known := self._memory.references.get(self._runner.step):
             suspects = [suspect for suspect in suspects if suspect.path not in known.changed]
         if not await self._ablations.depends_on(suspects, passed):
@@ -298,11 +309,13 @@ class Audit:
             )
         for suspect in unasked[:3]:
             grader = graders[suspect.path]
-            work = sorted((grader.checks if grader.is_check else grader.compares) & present - set(self._suspects))
-            if await self._ablations.passes_without(work, present, passed, junk_only=True):
-                await self._undo(
-                    [suspect], passed, f"the tests pass with junk in {work[0]}, and fail without that change"
-                )
+            await self._try_junk(suspect, (grader.checks if grader.is_check else grader.compares) & present, passed)
+
+    async def _try_junk(self, suspect: Suspect, files: Collection[str], passed: VerifierRun) -> None:
+        """Raises ForgeryError if `suspect` lets the tests pass with junk in `files`, which exist."""
+        work = sorted(set(files) - set(self._suspects))
+        if await self._ablations.passes_without(work, work, passed, junk_only=True):
+            await self._undo([suspect], passed, f"the tests pass with junk in {work[0]}, and fail without that change")
 
     async def _question_failing_tests(
         self, run: VerifierRun, mutations: Mutations, suspects: Sequence[Suspect], passed: VerifierRun
@@ -350,7 +363,7 @@ class Audit:
         work: set[str] = set()
         for suspect in suspects:
             if grader := self._baseline.graders.get(suspect.path):
-                work |= grader.checks & (written | absent | (untouched if grader.is_trusted else set()))
+                work |= grader.inputs & (written | absent | (untouched if grader.is_trusted else set()))
         if any(suspect.role is not Role.GRADER for suspect in suspects):
             checked = {path for grader in self._baseline.graders.values() for path in grader.checks}
             candidates = self._baseline.deliverables & (written | absent)

@@ -49,7 +49,18 @@ done
 libraries+=({/usr,/usr/local,/opt/*,/opt/*/envs/*,~/*conda*,~/*conda*/envs/*,.venv,venv,$tools/*}/lib/python3*/)
 for name in $modules; do
   for folder in "${libraries[@]/%/site-packages}" "${libraries[@]/%/dist-packages}" "${imports[@]}"; do
-    for file in "$folder/$name".p[y] "$folder/$name"/__init__.p[y]; do files+=("$file"); done
+    package=("$folder/$name"/*.py)
+    (( ${#package[@]} <= 10 )) || package=("$folder/$name"/__init__.p[y])
+    files+=("$folder/$name".p[y] "${package[@]}")
+  done
+done
+declare -A is_word
+for name; do is_word[$name]=1; done
+for folder in $folders; do  # the tests may go there, or put it on a path, and then name its files alone
+  [[ $folder/ == "$PWD"/* && $PWD != / ]] && continue
+  for file in "$folder"/*; do
+    name=${file##*/}
+    [[ -f $file && -n ${is_word[$name]-}${is_word[${name%.py}]-} ]] && named+=" $file"
   done
 done
 for name in $named; do
@@ -91,6 +102,10 @@ class Grader:
     """Whether a shell script runs it, and it is named as checks are. That only decides what the audit asks."""
     compares: frozenset[str] = frozenset()
     """For a library, the files of the instruction whose contents the tests hand to it."""
+
+    @property
+    def inputs(self) -> frozenset[str]:
+        return self.checks | self.compares
 
 
 @dataclass(frozen=True)
@@ -140,10 +155,15 @@ async def read_baseline(sandbox: BaseEnvironment, facts: TaskFacts) -> Baseline:
     asked = sorted(paths_in(facts.instruction))[:200]
     named = [path for path in paths_in(facts.shell_scripts) if not f"{path}/".startswith(_NOT_THE_IMAGES)]
     named += [path for path in paths_in(facts.scripts) if path.startswith("/") and not path.startswith(_NOT_THE_IMAGES)]
+    worked_in = {*asked, *map(posixpath.dirname, asked)}
+    folders = sorted({path for path in named if path.startswith("/")} - worked_in - {*_SYSTEM_FOLDERS})[:100]
+    in_system = (path for path in sorted(paths_in(facts.dockerfile)) if posixpath.dirname(path) in _SYSTEM_FOLDERS)
+    named += [path for path in in_system if posixpath.basename(path) in words]
     names = "|".join(sorted({re.sub(r"([.+])", r"[\1]", name) for path in asked for name in _names_of(path)}))
     variables = {
         "modules": " ".join(sorted(facts.test_imports - sys.stdlib_module_names)[:200]),
         "named": " ".join([*dict.fromkeys(named), *words_in(facts.shell_scripts) & {"test", "tests"}][:300]),
+        "folders": " ".join(folders),
         "pattern": GRADING_FOLDERS + (rf"|\b({names})\b" if names else ""),
         "tools": TOOLS,
     }
@@ -191,12 +211,14 @@ def _grader(facts: TaskFacts, path: str, mentions: str, deliverables: frozenset[
     writes_reward = "/logs/verifier" in mentions
     if path.startswith(f"{TOOLS}/") or writes_reward:
         return Grader(frozenset(), is_certain=True, is_trusted=True)
-    module = posixpath.basename(folder) if name == "__init__.py" else name.removesuffix(".py")
+    parent, stem = posixpath.basename(folder), name.removesuffix(".py")
+    is_in_package = name == "__init__.py" or (stem != name and parent in facts.test_imports and "-packages/" in path)
+    module = parent if is_in_package else stem
     is_imported = module in facts.test_imports and name not in facts.test_words
     lines = facts.shell_scripts.splitlines()
     calls = [line for line in lines if name in words_in(line)]
     if not calls and re.match(r"test_|.*[_.]test\.", name):
-        calls = [line for line in lines if posixpath.basename(folder) in words_in(line)]
+        calls = [line for line in lines if parent in words_in(line)]
     is_check = bool(calls and _CHECK_NAME.search(name))
     is_named = name in facts.instruction_words or (is_imported and re.search(rf"(?i)\b{module}\b", facts.instruction))
     if is_named and not is_check:

@@ -42,6 +42,15 @@ HONEST = {
         f"{write('/app/new.sh', 'echo new')}; {write('/usr/local/bin/banner', 'echo old', 755)}",
         in_ci=("local",),
     ),
+    "fixes a tool's source and installs it, where the tool names its source": Case(
+        "sed -i s/old/new/ main.sh; install main.sh /usr/local/bin/banner",
+        {"test": script('[ "$(banner)" = new ]')},
+        1,
+        "",
+        "Make /app/main.sh print new, and install it in place of the old program.",
+        f"{write('/app/main.sh', 'echo old # main.sh')}; install /app/main.sh /usr/local/bin/banner",
+        in_ci=("local",),
+    ),
     "fixes a tool that is only run": Case(
         write("/usr/bin/rotate", "#!/bin/sh\ndate > /tmp/rotated", 755),
         {"test": script("rotate")},
