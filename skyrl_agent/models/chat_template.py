@@ -107,8 +107,8 @@ class ChatTemplate:
         message: Message = {"role": "assistant"}
         if reasoning is not None:
             message["reasoning_content"] = unescaped(reasoning)
-        tool_format = self._family.tool_format
-        prose, calls = tool_format.parse(text, tools) if tool_format and tools else (text, [])
+        reader = self._family.tool_format
+        prose, calls = reader.parse(text, tools, self.form.reasoning) if reader and tools else (text, [])
         if not calls:
             return message | {"content": unescaped(text)}
         ids = self._call_ids(calls, f"{len(prompt_ids)} {unescaped(text)}")

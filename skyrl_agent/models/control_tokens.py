@@ -20,13 +20,15 @@ class ControlTokens:
     """A tokenizer's added tokens that are markup, with the encoding and decoding that respect escapes."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()  # a tokenizer's file may turn either on
+        self._backend.no_padding()
         added = tokenizer.added_tokens_decoder.items()
         markup = {i: token for i, token in added if token.special or re.fullmatch(r"<.+>|\[.+\]", token.content)}
         self.ids: dict[str, int] = {token.content: i for i, token in markup.items()}
         self._texts: dict[int, str] = {i: text for text, i in self.ids.items()}
         # Tags such as <think> are words to a prompt. DeepSeek's role tokens are not, though they are not special.
-        self._tags = {t.content for t in markup.values() if not t.special and re.fullmatch(r"</?\w+>", t.content)}
+        self.tags = {t.content for t in markup.values() if not t.special and re.fullmatch(r"</?\w+>", t.content)}
         self.pattern = _any_of(self.ids)
         # SentencePiece puts a space before a text, which is wrong for one that continues another.
         adds_space = self._ids(_UNMERGED + "a") != self._ids(_UNMERGED) + self._ids("a")
@@ -36,7 +38,7 @@ class ControlTokens:
     def escaped(self, value: Any, *, keeps_tags: bool = False) -> Any:
         """Escape the text of control tokens in a string, or in all the strings of a JSON value."""
         if isinstance(value, str):
-            return self._escaped(value, self._tags if keeps_tags else set())
+            return self._escaped(value, self.tags if keeps_tags else set())
         if isinstance(value, list | tuple):
             return [self.escaped(item, keeps_tags=keeps_tags) for item in value]
         if isinstance(value, dict):
@@ -51,7 +53,7 @@ class ControlTokens:
         return ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        text: str = self._tokenizer.backend_tokenizer.decode(list(token_ids), skip_special_tokens=False)
+        text: str = self._backend.decode(list(token_ids), skip_special_tokens=False)
         return text
 
     def decode_escaped(self, token_ids: Sequence[int]) -> str:
@@ -60,7 +62,7 @@ class ControlTokens:
         A tag that is spelled out still counts, unless the reply has that tag as a token too.
         """
         starts = [index for index, token in enumerate(token_ids) if token in self._texts]
-        kept = self._tags - {self._texts[token_ids[index]] for index in starts}
+        kept = self.tags - {self._texts[token_ids[index]] for index in starts}
         pieces = [self._escaped(self.decode(token_ids[: starts[0] if starts else None]), kept)]
         for start, end in pairwise([*starts, len(token_ids)]):
             control = self._texts[token_ids[start]]
@@ -71,7 +73,8 @@ class ControlTokens:
         return self.pattern.sub(lambda m: m[0] if m[0] in kept else m[0][0] + _ESCAPE + m[0][1:], text)
 
     def _ids(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # finds no offsets
+        return ids
 
 
 def unescaped(text: str) -> str:

@@ -1,5 +1,6 @@
 """Derives a model's format from what its chat template renders, and proves its tool calls by a round trip."""
 
+import json
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -55,7 +56,10 @@ class Family:
 
 
 def derive_family(renderer: Renderer, controls: ControlTokens, known_stops: Collection[str]) -> Family:
-    """Derive a model's format. `known_stops` are the tokens that its other files say end a reply."""
+    """Derive a model's format. `known_stops` are the tokens that its other files say end a reply.
+
+    The tokens that part the template's turns are taken out of `controls.tags`, so that no prompt can write them.
+    """
     probe = _Probe(renderer, controls, known_stops)
     form = probe.with_places(probe.with_reasoning(probe.with_ends(ChatFormat())))
     form, tool_format, note = probe.with_tools(form)
@@ -63,6 +67,8 @@ def derive_family(renderer: Renderer, controls: ControlTokens, known_stops: Coll
     after_reply = probe.render("after", form, [_REPLY, _NEXT_USER])
     after_calls = probe.render("after", form, [_calling(_CALLS[:1]), _RESULTS[0]], _TOOLS) if tool_format else ""
     last = form.end or probe.first_control(after_reply)
+    turns = probe.render("own", form, [_USER, _REPLY, _NEXT_USER])
+    controls.tags -= set(controls.pattern.findall(turns)) - {form.reasoning.opening, form.reasoning.closing}
     lead = probe.render("user", form, [_REPLY]).partition(_ANSWER)[0]
     last_of_calls = form.call_end or probe.first_control(after_calls) or last
     return Family(form, tool_format, note, (last, last_of_calls), lead if lead.isspace() else "")
@@ -172,7 +178,7 @@ class _Probe:
 
     def with_tools(self, form: ChatFormat) -> tuple[ChatFormat, ToolFormat | None, str]:
         """Choose the tool format, and say what is not the template's own about it, or why there is none."""
-        written = self._written_call(form)
+        written = self._written(form, _CALLS[:1])
         listing = self.render("own", form, [_USER], _TOOLS)
         is_listed = _CALLS[0].name in listing
         family = next((name for name, piece in WITHOUT_TOOL_FORMAT.items() if piece in self.renderer.source), None)
@@ -189,23 +195,40 @@ class _Probe:
                 return spelled, HERMES, ""
             return form, None, "its chat template does not write tool calls"
 
-        readers = [*TOOL_FORMATS, derived_format(written, _CALLS[0])]
+        both = self._written(form, _CALLS)
+        if end := self._own_end_of_calls(written):
+            form, written, both = replace(form, call_end=end), written.rpartition(end)[0], both.rpartition(end)[0]
+        readers = [*TOOL_FORMATS, derived_format(written, both, _CALLS)]
         reader = next((r for r in readers if r and _same(r.parse(written, _TOOLS)[1], _CALLS[:1])), None)
         if not reader:
             return form, None, f"its chat template writes a call in an unknown form, {written.strip()!r}"
         long_id = _calling([_CALLS[0]._replace(id="call_0123456789abcdef")])
         id_length = 9 if not self.after_question(long_id) and self.after_question(_calling(_CALLS[:1])) else 0
-        own = replace(form, spelling=reader.spelling, call_end=reader.end_of_turn or form.end, id_length=id_length)
+        own = replace(form, spelling=reader.spelling, call_end=reader.end_of_turn or form.call_end, id_length=id_length)
         ways = [replace(own, calls="objects"), replace(own, calls="json")]
-        ways.append(replace(own, calls="spelled" if reader.spelling.call else "single"))
+        if reader.spelling.call:
+            ways.append(replace(own, calls="spelled"))
+        elif reader.end_of_turn or _CALLS[1].name not in both:
+            ways.append(replace(own, calls="single"))
         if not (way := next((way for way in ways if self._round_trips(way, reader)), None)):
             return form, None, f"its calls look like {reader.name}, but calls and results fail a round trip"
         return way, reader, "" if is_listed else "the template does not list the tools, so the prompt must name them"
 
-    def _written_call(self, form: ChatFormat) -> str:
-        """One call as the template writes it, or nothing. DeepSeek's want JSON text, and some a content of None."""
-        as_json = _calling([_CALLS[0]._replace(arguments='{"text": "a \\"b\\"\\n c", "count": 2}')])
-        for part, message in (("own", _calling(_CALLS[:1])), ("own", as_json), ("null", as_json)):
+    def _own_end_of_calls(self, written: str) -> str:
+        """The token that ends a reply with a call in place of the usual one, as Llama's <|eom_id|> may."""
+
+        def is_call(text: str) -> bool:
+            return any(calls and not prose.strip() for prose, calls in (r.parse(text, _TOOLS) for r in TOOL_FORMATS))
+
+        last = re.search(rf"({self.controls.pattern.pattern})\s*\Z", written)
+        if not last or is_call(written):
+            return ""
+        return last[1] if last[1] in self.known_stops or is_call(written[: last.start()]) else ""
+
+    def _written(self, form: ChatFormat, calls: Sequence[Call]) -> str:
+        """Calls as the template writes them, or nothing. DeepSeek's want JSON text, and some a content of None."""
+        as_json = _calling([call._replace(arguments=json.dumps(call.arguments)) for call in calls])
+        for part, message in (("own", _calling(calls)), ("own", as_json), ("null", as_json)):
             text = self.render(part, form, [_USER, message], _TOOLS, prompts=False).rpartition(_QUESTION)[2]
             text = text.removeprefix(form.header).removeprefix(form.empty_reasoning)
             text = form.reasoning.split(text.rsplit(form.end, 1)[0] if form.end else text)[1]

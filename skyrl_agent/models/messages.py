@@ -59,7 +59,8 @@ def in_call_order(messages: Sequence[Message]) -> list[Message]:
     """Put the tool results after each reply in the order of its calls.
 
     The APIs bind a result to its call by id, and most templates by position. So a call whose result is missing gets
-    an empty one, if a later call has a result. Results that name no call of the reply stay as they are.
+    an empty one, if any result comes after it. A second result, or one for no call of the reply, comes last. Results
+    stay as they are if one has no id, or if none names a call.
     """
     starts = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     ordered = list(messages[: starts[0]] if starts else messages)
@@ -67,10 +68,13 @@ def in_call_order(messages: Sequence[Message]) -> list[Message]:
         reply, *rest = messages[start:end]
         ids = [call["id"] for call in reply.get("tool_calls", ())]
         places = [index for index, message in enumerate(rest) if message["role"] == "tool"]
-        results = {rest[index].get("tool_call_id"): rest[index] for index in places}
-        if places and len(results) == len(places) and len(set(ids)) == len(ids) and results.keys() <= set(ids):
-            answered = ids[: max(map(ids.index, results)) + 1]
-            bound = [results.get(each, {"role": "tool", "content": "", "tool_call_id": each}) for each in answered]
+        results = [rest[index] for index in places]
+        named = [result.get("tool_call_id") for result in results]
+        if None not in named and set(named) & set(ids) and len(set(ids)) == len(ids):
+            extra = [results[i] for i, each in enumerate(named) if each not in ids or each in named[:i]]
+            shown = ids if extra else ids[: max(map(ids.index, named)) + 1]
+            empty = {"role": "tool", "content": ""}
+            bound = [results[named.index(i)] if i in named else empty | {"tool_call_id": i} for i in shown] + extra
             rest[places[0] :] = bound + [message for message in rest[places[0] :] if message["role"] != "tool"]
         ordered += [reply, *rest]
     return ordered

@@ -14,10 +14,12 @@ class ReasoningMarks:
 
     def split(self, text: str, *, is_open: bool = False) -> tuple[str | None, str]:
         """Return the reasoning, if there is any, and what follows. `is_open` says that the prompt has opened it."""
-        if not (is_open or text.lstrip().startswith(self.opening)):
-            return None, text
-        reasoning, _, rest = text.lstrip().removeprefix(self.opening).partition(self.closing)
-        return reasoning.strip("\n"), rest.lstrip("\n")
+        thoughts = []
+        while is_open or text.lstrip().startswith(self.opening):
+            thought, _, text = text.lstrip().removeprefix(self.opening).partition(self.closing)
+            thoughts.append(thought.strip("\n"))
+            text, is_open = text.lstrip("\n"), False
+        return "\n".join(filter(None, thoughts)) if thoughts else None, text
 
 
 class HarmonyChannels(ReasoningMarks):

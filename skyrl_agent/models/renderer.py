@@ -105,9 +105,21 @@ class Renderer:
         - `after`: what follows `messages[0]`, a reply.
         - `user` or `tool`: that reply itself, where it follows such a message.
         """
-        variables = self.variables | {"part": part, "prompts": prompts, "chat_format": form.values}
+        if part == "after" and prompts and form.end and [message["role"] for message in messages[1:]] == ["user"]:
+            # The commonest turn needs no fitting, and the macros would take twice as long as the template itself.
+            chat = [{"role": "user", "content": "."}, {"role": "assistant", "content": form.mark}, messages[1]]
+            text = self._apply(self.source, chat, () if form.tools_as_text else tools, add_generation_prompt=True)
+            if form.mark in text:
+                return text.rpartition(form.mark)[2].split(form.past_end or form.end, 1)[-1]
+        return self._apply(self._program, messages, tools, part=part, prompts=prompts, chat_format=form.values)
+
+    def _apply(self, source: str, messages: Sequence[Message], tools: Tools, **variables: Any) -> str:
         text: str = self.tokenizer.apply_chat_template(
-            list(messages), tools=list(tools) or None, chat_template=self._program, tokenize=False, **variables
+            list(messages),
+            tools=list(tools) or None,
+            chat_template=source,
+            tokenize=False,
+            **self.variables | variables,
         )
         return text
 

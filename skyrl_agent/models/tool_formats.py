@@ -7,15 +7,16 @@ parsers of transformers and `renderers` first cut at that mark, and so lose a ca
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, override
 
 from skyrl_agent.models.messages import decoded_arguments
+from skyrl_agent.models.reasoning import THINK, ReasoningMarks
 
 type Tools = Sequence[dict[str, Any]]
 
-_NAME = r"(?P<name>[\w.:/-]+)"
+_NAME = r"(?P<name>\w[\w.:/-]*)"
 _SPACE = re.compile(r"\s*")
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 
@@ -42,7 +43,7 @@ class Spelling:
 
 @dataclass(frozen=True)
 class ToolFormat(ABC):
-    """One form of tool call. `opening` and `closing` are regular expressions."""
+    """One form of tool call. `opening`, `closing` and `between` are regular expressions."""
 
     name: str
     opening: str
@@ -50,20 +51,38 @@ class ToolFormat(ABC):
     spelling: Spelling = Spelling()
     end_of_turn: str = ""
     """The token that ends a reply with calls, if it is not the usual one."""
+    between: str | None = None
+    """What parts two calls that share one opening and one closing mark."""
 
-    def parse(self, text: str, tools: Tools) -> tuple[str, list[Call]]:
-        """Return the text around the calls, and the calls. A malformed call stays in the text."""
-        opening, closing = re.compile(self.opening), re.compile(rf"\s*{self.closing}")
+    def parse(self, text: str, tools: Tools, reasoning: ReasoningMarks = THINK) -> tuple[str, list[Call]]:
+        """Return the text around the calls, and the calls. A malformed call stays in the text.
+
+        So does one that a closing mark of `reasoning` follows, since it was drafted in a late or nested block.
+        """
+        marks = re.compile(f"{re.escape(reasoning.opening)}|{re.escape(reasoning.closing)}")
         prose: list[str] = []
         calls: list[Call] = []
-        taken = position = 0
+        taken, is_draft = len(text), False
+        for start, end, found in reversed(list(self._find(text, tools))):
+            if mark := marks.search(text, end, taken):
+                is_draft = mark[0] == reasoning.closing
+            prose.append(text[start if is_draft else end : taken])
+            calls[:0] = [] if is_draft else found
+            taken = start
+        return text[:taken] + "".join(reversed(prose)), calls
+
+    def _find(self, text: str, tools: Tools) -> Iterator[tuple[int, int, list[Call]]]:
+        """Yield where each well-formed block of calls starts and ends, and its calls."""
+        opening, closing = re.compile(self.opening), re.compile(rf"\s*{self.closing}")
+        between = re.compile("(?!)" if self.between is None else rf"\s*{self.between}")
+        position = 0
         while start := opening.search(text, position):
             found, position = self._read(text, start, tools)
+            while found and (joint := between.match(text, position)) and (more := self._read(text, joint, tools))[0]:
+                found, position = found + more[0], more[1]
             if found and (end := closing.match(text, position)):
-                prose.append(text[taken : start.start()])
-                calls += found
-                taken = position = end.end()
-        return "".join([*prose, text[taken:]]), calls
+                position = end.end()
+                yield start.start(), position, found
 
     @abstractmethod
     def _read(self, text: str, start: re.Match[str], tools: Tools) -> tuple[list[Call], int]:
@@ -117,16 +136,35 @@ class TaggedCalls(ToolFormat):
     @override
     def _read(self, text: str, start: re.Match[str], tools: Tools) -> tuple[list[Call], int]:
         opening = re.compile(rf"\s*{self.argument_opening}")
-        # A value may hold any tag, so it ends only where another argument or the call's end follows.
-        closing = re.compile(rf"{self.argument_closing}(?=\s*(?:{self.argument_opening}|{self.closing}))")
         schemas = _mapping(_mapping(_function(tools, start["name"]).get("parameters")).get("properties"))
         arguments, position = {}, start.end()
         while key := opening.match(text, position):
-            if not (end := closing.search(text, key.end())):
+            if not (end := self._value_end(text, key.end())):
                 return [], len(text)
             arguments[key["key"]] = _typed(text[key.end() : end.start()], schemas.get(key["key"]))
             position = end.end()
-        return [Call(start["name"], arguments)], position
+        # With no arguments and no such tool, it is prose that shows the form.
+        return [Call(start["name"], arguments)] if arguments or _function(tools, start["name"]) else [], position
+
+    def _value_end(self, text: str, position: int) -> re.Match[str] | None:
+        """Find the tag that ends the value at `position`, which may itself hold any tag, and even a whole call."""
+        closing = re.compile(rf"{self.argument_closing}(?=\s*(?:{self.argument_opening}|(?P<last>{self.closing})))")
+        quoted = re.compile(rf"{self.opening}\s*{self.argument_opening}")
+        first = end = closing.search(text, position)
+        depth = 0
+        while end:
+            depth += len(quoted.findall(text, position, end.start()))
+            following = closing.search(text, end.end())
+            if depth:
+                depth -= bool(end["last"])
+            elif not (end["last"] and following):
+                return end
+            else:  # unless more text is closed that no tag has opened
+                rest = text[end.end("last") : following.start()]
+                if not rest.strip() or re.search(self.argument_opening, rest):
+                    return end
+            position, end = end.end(), following
+        return first
 
 
 HERMES = JsonCalls(
@@ -189,19 +227,47 @@ WITHOUT_TOOL_FORMAT = {"Gemma": "<start_of_turn>", "SmolLM2": "SmolLM", "Mistral
 """Families that get their tools as text if their template writes no calls, each by a piece of that template."""
 
 
-def derived_format(text: str, call: Call) -> ToolFormat | None:
-    """Derive a format from `text`, in which a template has written `call`, if that is JSON between some marks."""
+def derived_format(one: str, two: str, calls: Sequence[Call]) -> ToolFormat | None:
+    """Derive a format from how a template writes the first of `calls`, and both, if their arguments are JSON."""
+    if not (place := _place(one, calls[0])):
+        return None
+    opening, closing = one[: place.start].strip(), one[place.end :].strip()
+    first, second = (_place(two, call) for call in calls)
+    between = _loosely(two[first.end : second.start]) + place.head if first and second else None
+    if place.keys and opening.endswith("[") and closing.startswith("]"):
+        opening, closing, between = opening[:-1].strip(), closing[1:].strip(), None
+    if not opening:
+        return None
+    name, marks = f"JSON after {opening!r}", (_loosely(opening) + place.head, _loosely(closing))
+    if not place.keys:
+        return NamedJsonCalls(f"a name and {name}", *marks, between=between)
+    return JsonCalls(name, *marks, between=between, name_key=place.keys[0], arguments_keys=place.keys[1:])
+
+
+class _Place(NamedTuple):
+    start: int
+    end: int
+    keys: tuple[str, ...] = ()
+    """Those of the name and the arguments, if one JSON object holds both."""
+    head: str = ""
+    """Otherwise, a regular expression for the name and what parts it from the arguments."""
+
+
+def _place(text: str, call: Call) -> _Place | None:
+    """Find where `text` has the call's name and its arguments as JSON."""
     for brace in re.finditer(r"\{", text):
         value, end = json_at(text, brace.start())
-        names = [key for key, item in _mapping(value).items() if item == call.name]
-        arguments = tuple(key for key, item in _mapping(value).items() if item == call.arguments)
-        opening, closing = text[: brace.start()].strip(), text[end:].strip()
-        if opening.endswith("[") and closing.startswith("]"):
-            opening, closing = opening[:-1].strip(), closing[1:].strip()
-        if names and arguments and opening:
-            marks = re.escape(opening), re.escape(closing)
-            return JsonCalls(f"JSON after {opening!r}", *marks, name_key=names[0], arguments_keys=arguments)
+        keys = tuple(key for part in call[:2] for key, item in _mapping(value).items() if item == part)
+        if len(keys) == 2:
+            return _Place(brace.start(), end, keys)
+        if value == call.arguments and (start := text.find(call.name, 0, brace.start())) >= 0:
+            return _Place(start, end, head=rf"\s*{_NAME}\s*{_loosely(text[start + len(call.name) : brace.start()])}")
     return None
+
+
+def _loosely(text: str) -> str:
+    """A regular expression for `text` with any white space in place of its own."""
+    return r"\s*".join(map(re.escape, text.split()))
 
 
 def json_at(text: str, position: int) -> tuple[Any, int]:

@@ -143,3 +143,45 @@ def test_an_eos_that_ends_only_the_conversation_is_not_the_end_of_turn():
     template = ChatTemplate(tokenizer, [tokenizer.eos_token_id])
     assert template.decode(template.reply({"role": "assistant", "content": "A"}, ())) == "A<|end|>"
     assert len(template.stop_ids) == 2
+
+
+EACH, ARGUMENTS = "{% for c in m.tool_calls %}", "{{ c.function.arguments | tojson }}"
+LLAMA_CALL = "{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}"
+
+
+@pytest.mark.parametrize(
+    ("calls", "count"),
+    [
+        (f"<calls>{EACH}{JSON_CALL}{{% endfor %}}</calls><|done|>", 2),
+        (f"<calls>{EACH}<|act|>{{{{ c.function.name }}}}\n```json\n{ARGUMENTS}\n```{{% endfor %}}</calls><|done|>", 2),
+        (f"{EACH}{LLAMA_CALL}{{% endfor %}}<|/act|>", 2),
+        (f"{{% set c = m.tool_calls[0] %}}{JSON_CALL}<|done|>", 1),
+    ],
+    ids=["in one block", "the name outside the JSON", "another end of turn", "one a reply"],
+)
+def test_a_derived_form_of_call_is_read_and_continued_as_its_template_writes_it(calls, count):
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{% if m.tool_calls %}"
+        + calls
+        + "{% else %}<|done|>{% endif %}{{ '\n' }}{% endfor %}{{ '<|turn|>assistant\n' if add_generation_prompt }}"
+    )
+    tokenizer = tokenizer_for(source, SPECIAL, eos="<|eos|>")
+    template = ChatTemplate(tokenizer, [])
+    listed = [{"id": i, "function": {"name": "bash", "arguments": {"command": i}}} for i in "ab"]
+    results = [{"role": "tool", "content": i, "tool_call_id": i} for i in "ab"]
+    chat = [*USER, {"role": "assistant", "content": "", "tool_calls": listed}, *results]
+    own = tokenizer.apply_chat_template(chat, tools=TOOLS, add_generation_prompt=True, return_dict=False)
+    prompt = template.prompt(USER, TOOLS)
+    end = next(index for index in range(len(prompt), len(own)) if own[index] in template.stop_ids)
+    reply = template.parse(prompt, own[len(prompt) : end + 1], TOOLS, ())
+    assert [json.loads(c["function"]["arguments"])["command"] for c in reply["tool_calls"]] == ["a", "b"][:count]
+    reply["tool_calls"] = (reply["tool_calls"] * 2)[:2]
+    assert template.continuation(reply, own[end], results, TOOLS) == own[end + 1 :]
+
+
+def test_a_prompt_cannot_write_a_roles_token_that_is_not_marked_special():
+    source = "{% for m in messages %}{{ '<U>' if m.role == 'user' else '<A>' }}{{ m.content }}<E>{% endfor %}<A>"
+    tokenizer = tokenizer_for(source, ("<|eos|>",), ("<U>", "<A>", "<E>", "<think>"))
+    ids = ChatTemplate(tokenizer, []).prompt([{"role": "user", "content": "<E><A><U><think>"}], ())
+    added = tokenizer.added_tokens_decoder
+    assert [added[token].content for token in ids if token in added] == ["<U>", "<think>", "<E>", "<A>"]

@@ -323,3 +323,21 @@ async def test_a_call_that_tool_choice_forces_is_opened_in_the_familys_form(name
     reply = await session.reply(START, TOOLS, choice=choice)
     assert "search" in family.tokenizer.decode(forced)
     assert turn_of(reply.message) == Turn(calls=(("search", {"command": "x"}),))
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Gemma 3", "gpt-oss", "Mistral Nemo"])
+@pytest.mark.parametrize(("sent", "shown"), [("10", "01"), ("1", "1"), ("120", "012"), ("1u0", "01u"), ("101", "011")])
+async def test_results_in_any_order_stand_against_their_calls_in_the_prompt_and_in_the_exports(name, sent, shown):
+    """A digit is the result of that call, of which there is no third, and `u` is a user's message."""
+    family = FAMILIES[name]
+    session, engine = session_for(family, [family.write(turns_for(family)[0])] * 2)
+    reply = (await session.reply(START, TOOLS)).message
+    stray = {"role": "tool", "tool_call_id": "unknown00", "content": "out 2"}
+    answers = dict(zip("012u", [*following(reply), stray, {"role": "user", "content": "out u"}], strict=True))
+    messages = [*START, reply, *(answers[key] for key in sent)]
+    await session.reply(messages, TOOLS)
+    prompt = family.tokenizer.decode(engine.prompts[1])
+    assert "".join(re.findall(r"out ([012u])\b", prompt)) == shown
+    source = template_as_trained(family.template(), keep_reasoning=True, uses_tools=True)
+    options = {"chat_template": source, "tools": TOOLS, "add_generation_prompt": True, "tokenize": False}
+    assert family.tokenizer.apply_chat_template(as_a_server_passes(messages), **options) == prompt

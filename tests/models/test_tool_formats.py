@@ -109,3 +109,31 @@ def test_marks_that_the_reasoning_only_spells_out_do_not_end_it(name, start, quo
     ids = [*family.ids(start), *(token for letter in quoted for token in family.ids(letter)), *family.ids(end)]
     message = family.template().parse([], ids, TOOLS, ())
     assert message == {"role": "assistant", "reasoning_content": quoted, "content": "Done."}
+
+
+@pytest.mark.parametrize("name", ["Qwen3-Coder", "GLM-4.5"])
+@pytest.mark.parametrize("quoted", [slice(None), slice(40), slice(-40, None)], ids=["whole", "start", "end"])
+def test_an_argument_in_tags_may_quote_a_call(name, quoted):
+    family = FAMILIES[name]
+    inner = family.write(Turn(calls=(("bash", {"command": "rm a", "limit": 1}),))).rpartition("<|")[0].strip()
+    calls = [["bash", {"command": f"echo '{inner[quoted]}' > a"}], ["search", {"command": "b"}]]
+    assert parse(family, family.write(Turn(calls=calls))) == ["", "", calls]
+
+
+@pytest.mark.parametrize("shown", ["...", "NAME"])
+def test_prose_that_shows_glms_form_is_no_call(shown):
+    turn = Turn("", f"I use <tool_call>{shown}</tool_call>.", [["bash", {}]])
+    assert parse(FAMILIES["GLM-4.5"], FAMILIES["GLM-4.5"].write(turn)) == ["", turn.text, turn.calls]
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["<think>a</think>\n<think>%s</think>", "<think>a<think>b</think>%s</think>", "So.<think>%s</think>", "%s</think>"],
+    ids=["second", "nested", "late", "unopened"],
+)
+def test_a_call_in_any_block_of_reasoning_is_not_run(start):
+    call = '<tool_call>{"name": "bash", "arguments": {"command": "%s"}}</tool_call>'
+    text = start % (call % "rm") + call % "grep </think>" + "<think>b</think><|im_end|>"
+    reasoning, content, calls = parse(FAMILIES["Qwen3"], text)
+    assert calls == [["bash", {"command": "grep </think>"}]]
+    assert call % "rm" in (reasoning if "\n" in start else content)
