@@ -122,7 +122,7 @@ async def _loadable(config: Config, checkpoint: Checkpoint | None, progress: Pro
     shutil.rmtree(export, ignore_errors=True)
     progress.working("reading the checkpoint")
     try:
-        await written(export_checkpoint, trained, checkpoint, export, uses_tools(run_dir))
+        await written(export_checkpoint, trained, checkpoint, export, uses_tools(run_dir), config)
         yield config.with_model(str(export))
     finally:
         shutil.rmtree(export, ignore_errors=True)

@@ -9,7 +9,7 @@ from skyrl_agent.inference.config import SamplingConfig
 if TYPE_CHECKING:
     import torch
 
-    from skyrl_agent.models.weights import WeightStream
+    from skyrl_agent.models.weights import AdapterShape, WeightStream
 
 
 type FinishReason = Literal["stop", "length"]
@@ -92,7 +92,7 @@ def ends_inside_stop(reply_ids: list[int], texts: Sequence[str], decode: Decode)
 
 
 class WeightSource(Protocol):
-    """Is the trainer, as weight sync sees it. `perturbed` asks for the policy with every weight halved."""
+    """Is the trainer, as weight sync sees it. `perturbed` asks for halved weights, and a random adapter."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -101,14 +101,22 @@ class WeightSource(Protocol):
     def is_in_process(self) -> bool:
         """Whether the weights are in this process, so that `receive` may hand its stream on."""
 
+    @property
+    def adapter(self) -> "AdapterShape | None":
+        """The LoRA adapter, if only that is trained. Merging it into bfloat16 weights would round its updates away."""
+
     async def weights[T](
         self,
         receive: "Callable[[WeightStream], T]",
         *,
         file_dtype: "torch.dtype | None" = None,
         perturbed: bool = False,
+        adapter: bool = False,
     ) -> list[T]:
-        """Calls `receive` in each of the trainer's processes. With `file_dtype`, tensors are as in a model's files."""
+        """Calls `receive` in each of the trainer's processes, with the base model's tensors or else the `adapter`'s.
+
+        With `file_dtype`, tensors are as in a model's files.
+        """
 
     async def logprobs(self, token_ids: Sequence[int], *, perturbed: bool = False) -> list[float]:
         """Returns the log-probability, at temperature 1, of each token after the first."""

@@ -81,9 +81,13 @@ def export_tokenizer(config: Config, folder: Path, uses_tools: bool) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def export_checkpoint(config: Config, checkpoint: Checkpoint, folder: Path, uses_tools: bool) -> None:
-    """Export a checkpoint as a whole model, on the CPU. `config` is that of the checkpoint's run."""
-    worker.export_checkpoint(config.trainer, checkpoint.path, folder)
+def export_checkpoint(config: Config, checkpoint: Checkpoint, folder: Path, uses_tools: bool, scoring: Config) -> None:
+    """Export a checkpoint as a whole model, on the CPU, for the evaluation `scoring`. `config` is that of its run."""
+    if scoring.trainer.bf16 is None and scoring.generator.inference_engine.backend == "vllm":
+        for_bf16 = True  # the servers may have GPUs that this process has not
+    else:
+        for_bf16 = uses_bf16(scoring.trainer, default_device())
+    worker.export_checkpoint(config.trainer, checkpoint.path, folder, for_bf16=for_bf16)
     export_tokenizer(config, folder, uses_tools)
 
 
@@ -132,7 +136,8 @@ async def _embedded(
     dtype = torch.bfloat16 if uses_bf16(config.trainer, device) else torch.float32
     model = await asyncio.to_thread(load_model, config.trainer.policy.model.path, dtype, device)
     settings, max_seq_len = config.generator.inference_engine, config.trainer.algorithm.max_seq_len
-    async with aclosing(EmbeddedEngine(model, template.decode, settings, max_seq_len)) as engine:
+    adapter = trainer.adapter if trainer else None
+    async with aclosing(EmbeddedEngine(model, template.decode, settings, max_seq_len, adapter)) as engine:
         yield engine, EmbeddedSync(engine, trainer, config.run_path / "engines" / "weights") if trainer else None
 
 

@@ -160,6 +160,8 @@ class MemoryEstimator:
         offloads = settings.offload and ranks > 1
         gradients = sum(4 * model.trained for model in self._trained) / shards
         on_host = state if offloads else (state - gradients) * self._colocated
+        if self._colocated and policy.trained < policy.total:  # under LoRA, a sleeping server keeps its weights
+            on_host += weights
         return MemoryEstimate(
             rank=state * (not offloads) + in_pass + embedded,
             engine_weights=weights * self._starts_vllm,

@@ -261,7 +261,7 @@ def _sizes(settings: TrainerConfig) -> tuple[int, int]:
     export = trained * (4 if settings.export_dtype == "float32" else model.dtype.itemsize)
     if lora.rank:
         trained = lora.rank * sum(sum(m.weight.shape) for m in model.modules() if isinstance(m, torch.nn.Linear))
-        export = 4 * trained if lora.exports_adapter else export
+        export = 4 * trained + (0 if lora.exports_adapter else export)
     if critic := settings.critic.model.path:
         trained += load_skeleton(critic, "trainer.critic.model.path").num_parameters()
     return _TRAINED_BYTES * trained, export

@@ -18,6 +18,18 @@ _SHARD_BYTES = 2 * 10**9
 
 
 @dataclass(frozen=True)
+class AdapterShape:
+    """Describes a LoRA adapter, which adds `x @ A.T @ B.T` to the output of each of `layers`.
+
+    Its tensors are named `{layer}.lora_A.weight` and `{layer}.lora_B.weight`. B includes the factor `alpha / rank`.
+    """
+
+    rank: int
+    layers: tuple[str, ...]
+    """Linear layers, by their names in a loaded model."""
+
+
+@dataclass(frozen=True)
 class WeightStream:
     """Gives one of the trainer's processes a model's whole tensors.
 

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from skyrl_agent.algorithms.losses import TokenLosses
 from skyrl_agent.errors import UserError
-from skyrl_agent.models.weights import WeightStream
+from skyrl_agent.models.weights import AdapterShape, WeightStream
 from skyrl_agent.training.packing import PackedBatch, Packer
 
 POLICY = "policy"
@@ -31,7 +31,7 @@ CRITIC = "critic"
 """Gives values where the other models give log-probabilities."""
 TEACHER = "teacher"
 PERTURBED = "perturbed"
-"""The policy with every weight halved, which is sent to the engines once to prove that weight sync works."""
+"""The policy with every weight halved and any adapter random. Engines get it once, to prove that weight sync works."""
 
 
 class NotInCheckpointError(UserError):
@@ -46,6 +46,7 @@ class ModelInfo:
     vocab_size: int
     bf16: bool
     """Whether it computes in bfloat16."""
+    adapter: AdapterShape | None = None
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,14 @@ class TrainingBackend(Protocol):
         """Applies and clears the gradient. Returns its norm, or None if it was not finite and so was not applied."""
 
     async def weights[T](
-        self, model: str, receive: Callable[[WeightStream], T], *, file_dtype: torch.dtype | None = None
+        self,
+        model: str,
+        receive: Callable[[WeightStream], T],
+        *,
+        file_dtype: torch.dtype | None = None,
+        adapter: bool = False,
     ) -> list[T]:
-        """Streams the whole tensors, with any adapters merged in, to `receive` in each of the backend's processes.
+        """Streams the base model's whole tensors, or else the `adapter`'s, to `receive` in each backend process.
 
         They are named as in a loaded Hugging Face model. With `file_dtype` they are cast to it, and named and split
         for a server: as in the model's files, with a tied head under its own name too.
@@ -127,7 +133,7 @@ class TrainingBackend(Protocol):
         """Reads what `save` wrote, at any number of ranks. Raises UserError, such as NotInCheckpointError."""
 
     async def export(self, model: str, folder: Path) -> None:
-        """Writes the model for `from_pretrained`."""
+        """Writes the model for `from_pretrained`. One with an adapter merged in also has it in `adapter/`."""
 
     async def offload(self) -> None:
         """Moves every model and optimizer to host memory, which leaves the GPUs to the engines."""

@@ -28,7 +28,7 @@ class LoraConfig(Section):
     target_modules: Literal["all-linear"] | list[str] = "all-linear"
     """The names of the linear layers to adapt."""
     export: Literal["merged", "adapter"] = "merged"
-    """Export a whole model with the adapters `merged` in, or only the `adapter`, for peft."""
+    """Export a whole model with the adapters `merged` in, and them in its `adapter/`, or only the `adapter`."""
 
     @property
     def exports_adapter(self) -> bool:

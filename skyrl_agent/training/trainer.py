@@ -25,7 +25,7 @@ from skyrl_agent.algorithms.advantages import discounted_returns, gae_advantages
 from skyrl_agent.algorithms.losses import critic_loss, cross_entropy_loss, episode_means, episode_sums, policy_loss
 from skyrl_agent.episode import Group
 from skyrl_agent.errors import RunError
-from skyrl_agent.models.weights import WeightStream
+from skyrl_agent.models.weights import AdapterShape, WeightStream
 from skyrl_agent.tokens import TokenTree
 from skyrl_agent.training.backend import (
     CRITIC,
@@ -56,6 +56,8 @@ logger = logging.getLogger(__name__)
 type StepMetrics = dict[str, float | None]
 
 _FLOAT32_GAP = 1e-3
+# Rounding gives SmolLM2-135M 0.036. A missing system prompt gives it 0.14, and a temperature of 0.7 for 1 gives 0.47.
+_BFLOAT16_GAP = 0.1
 
 
 @dataclass
@@ -214,10 +216,20 @@ class Trainer:
     def is_in_process(self) -> bool:
         return self.backend.is_in_process
 
+    @property
+    def adapter(self) -> AdapterShape | None:
+        return self.backend.models[POLICY].adapter
+
     async def weights[T](
-        self, receive: Callable[[WeightStream], T], *, file_dtype: torch.dtype | None = None, perturbed: bool = False
+        self,
+        receive: Callable[[WeightStream], T],
+        *,
+        file_dtype: torch.dtype | None = None,
+        perturbed: bool = False,
+        adapter: bool = False,
     ) -> list[T]:
-        return await self.backend.weights(PERTURBED if perturbed else POLICY, receive, file_dtype=file_dtype)
+        model = PERTURBED if perturbed else POLICY
+        return await self.backend.weights(model, receive, file_dtype=file_dtype, adapter=adapter)
 
     async def logprobs(self, token_ids: Sequence[int], *, perturbed: bool = False) -> list[float]:
         sequence = TokenSequence(list(token_ids), list(range(1, len(token_ids))))
@@ -249,7 +261,7 @@ class Trainer:
             raise
         if self.metrics["policy/nonfinite_updates"] or self.metrics.get("critic/nonfinite_updates"):
             logger.warning("A gradient was not finite, so its update was skipped.")
-        if not self.bf16 and (gap := self.metrics.get("policy/logprob_gap") or 0) > _FLOAT32_GAP:
+        if (gap := self.metrics.get("policy/logprob_gap") or 0) > (_BFLOAT16_GAP if self.bf16 else _FLOAT32_GAP):
             logger.warning("policy/logprob_gap is %.2g: the engine and the trainer disagree.", gap)
         return self.metrics
 

@@ -78,3 +78,9 @@ def test_the_flagship_needs_room_for_four_of_each_however_long_it_runs(tmp_path,
     check(460e9)
     with pytest.raises(UserError, match=r"458.7 GB for 4 checkpoint\(s\) of 98.3 GB and 4 export\(s\) of 16.4 GB"):
         check(450e9)
+
+    for form, size in {"merged": "16.8 GB", "adapter": "369.1 MB"}.items():  # a merged export holds the adapter too
+        lora = ["trainer.policy.model.lora.rank=32", f"trainer.policy.model.lora.export={form}"]
+        settings = load_config("codecontest", [f"trainer.policy.model.path={tmp_path}/8b", *lora]).trainer
+        with pytest.raises(UserError, match=rf"export\(s\) of {size}"):
+            check(1e9)

@@ -118,7 +118,13 @@ async def loss_and_gradient(trainer, groups):
 
 
 async def weights_of(backend, model=POLICY):
-    return (await backend.weights(model, _collect))[0]
+    """With any adapter merged in."""
+    weights = (await backend.weights(model, _collect))[0]
+    if shape := backend.models[model].adapter:
+        adapter = (await backend.weights(model, _collect, adapter=True))[0]
+        for layer in shape.layers:
+            weights[f"{layer}.weight"] += adapter[f"{layer}.lora_B.weight"] @ adapter[f"{layer}.lora_A.weight"]
+    return weights
 
 
 def _collect(stream):

@@ -96,7 +96,7 @@ class WeighingEngine:
     def __init__(self, *_):
         self._alphabet = tiny_tokenizer().encode("xyz123", add_special_tokens=False)
 
-    async def load_weights(self, weights, version):
+    async def load_weights(self, weights, version, adapter):
         digest = hashlib.sha256()
         for _, tensor in weights:
             fate.tick()

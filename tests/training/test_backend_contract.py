@@ -82,6 +82,17 @@ def assert_same_weights(weights, expected):
     assert torch.cat([(weights[name] - expected[name]).flatten() for name in expected]).abs().mean() < 1e-6
 
 
+async def test_the_perturbed_policy_has_a_random_adapter_which_is_the_one_that_it_streams(start):
+    config, model = small_config(lora={"rank": 2}), small_model()
+    backend = await start(models_for(config), config)
+    before, perturbed = await weights_of(backend), await weights_of(backend, PERTURBED)
+    assert any(not torch.allclose(perturbed[name], before[name] / 2, atol=0.01) for name in before)
+    model.load_state_dict(perturbed, strict=False)
+    found = await backend.forward(PERTURBED, backend.models[PERTURBED].packer.pack(SEQUENCES, 0.7))
+    torch.testing.assert_close(found, flat_outputs(model, 0.7), atol=1e-4, rtol=0)
+    torch.testing.assert_close(await weights_of(backend), before, atol=0, rtol=0)
+
+
 async def test_each_model_id_gives_the_log_probabilities_of_flat_sequences(start):
     config, halved = small_config(algorithm=KL), small_model()
     halved.load_state_dict({name: tensor / 2 for name, tensor in halved.state_dict().items()})

@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import threading
+from contextlib import aclosing
 
 import pytest
 import torch
@@ -8,11 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skyrl_agent.errors import RunError
+from skyrl_agent.inference.config import EngineConfig
+from skyrl_agent.inference.embedded.engine import EmbeddedEngine
 from skyrl_agent.training.backend import POLICY
 from skyrl_agent.training.config import OptimizerConfig
 from tests.support.episodes import episode, group, linear_tree
 from tests.support.models import flat_logprobs, tiny_model
-from tests.support.training import LocalTrainer, configured, record_gradients
+from tests.support.training import LocalTrainer, configured, record_gradients, step_on_samples
 from tests.training.cases import (
     ALGORITHMS,
     assert_matches_flat_sequences,
@@ -247,6 +250,14 @@ async def test_a_flat_fallback_a_gap_and_a_skipped_update_are_warned_of(caplog):
     assert "trains on flat sequences" in flat
     assert "its update was skipped" in skipped
     assert "the engine and the trainer disagree" in gap
+
+
+@pytest.mark.parametrize(("temperature", "is_warned_of"), [(1.0, False), (0.7, True)])
+async def test_in_bfloat16_a_wrong_temperature_is_warned_of_and_rounding_is_not(caplog, temperature, is_warned_of):
+    trainer = LocalTrainer(tiny_model("qwen3").bfloat16(), configured(bf16=True), temperature=temperature)
+    async with aclosing(EmbeddedEngine(tiny_model("qwen3").bfloat16(), str, EngineConfig(), 64)) as engine:
+        assert (await step_on_samples(trainer, engine, [1, 2, 3]))["policy/logprob_gap"] > 1e-3
+    assert ("the engine and the trainer disagree" in caplog.text) == is_warned_of
 
 
 async def test_weights_that_hold_half_a_step_are_not_saved():

@@ -14,10 +14,10 @@ from transformers import PreTrainedModel
 
 from skyrl_agent.inference.config import EngineConfig, SamplingConfig
 from skyrl_agent.inference.embedded.decoders import DecodeSequence, create_decoder
-from skyrl_agent.inference.embedded.forward import copy_weight
+from skyrl_agent.inference.embedded.forward import add_adapter, copy_weight
 from skyrl_agent.inference.engine import Completion, Decode, FinishReason, Request, ends_in_stop
 from skyrl_agent.models.layers import stored_buffers
-from skyrl_agent.models.weights import Weights
+from skyrl_agent.models.weights import AdapterShape, Weights
 
 _BLOCK = 256
 _BELOW_ONE = 1 - 1e-12
@@ -50,8 +50,16 @@ class _Generation:
 class EmbeddedEngine:
     """Samples from `model`, which it owns. Requests join the batch between forward passes, and leave as they end."""
 
-    def __init__(self, model: PreTrainedModel, decode: Decode, config: EngineConfig, max_seq_len: int) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        decode: Decode,
+        config: EngineConfig,
+        max_seq_len: int,
+        adapter: AdapterShape | None = None,
+    ) -> None:
         self.version = 0
+        self._adapter_names = add_adapter(model, adapter) if adapter else set()
         self._model = model.requires_grad_(False)
         self._decode = decode
         self._max_running = config.max_num_seqs
@@ -77,11 +85,11 @@ class EmbeddedEngine:
             self._serving = asyncio.create_task(self._serve())
         return await job.result
 
-    async def load_weights(self, weights: Weights, version: int) -> None:
-        """Sample from these weights from now on, reusing nothing that was computed with the old ones."""
+    async def load_weights(self, weights: Weights, version: int, *, adapter: bool = False) -> None:
+        """Sample from these weights, the base model's or the `adapter`'s, and reuse nothing that older ones gave."""
         async with self._model_lock:
             self._has_whole_weights = False  # and so it stays, if the copy fails or this call is cancelled
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._copy, weights)
+            await asyncio.get_running_loop().run_in_executor(self._thread, self._copy, weights, adapter)
             self._decoder.forget()
             self.version, self._has_whole_weights = version, True
             for job in self._running:
@@ -94,9 +102,10 @@ class EmbeddedEngine:
             await self._serving
         self._thread.shutdown()
 
-    def _copy(self, weights: Weights) -> None:
+    def _copy(self, weights: Weights, adapter: bool) -> None:
         missing = dict(self._model.named_parameters())
         missing |= {name: self._model.get_buffer(name) for name in stored_buffers(self._model)}
+        missing = {name: tensor for name, tensor in missing.items() if (name in self._adapter_names) == adapter}
         with torch.no_grad():
             for name, tensor in weights:
                 copy_weight(missing.pop(name), tensor)

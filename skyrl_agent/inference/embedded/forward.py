@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers import PreTrainedModel
 from skyrl_agent.inference.embedded.attention import AttentionPlan, use_pooled_attention
 from skyrl_agent.models.architectures import LogitTransform, has_fused_pass, logit_transform, sliding_window
 from skyrl_agent.models.layers import text_decoder, transformed
+from skyrl_agent.models.weights import AdapterShape
 
 _WIDTHS = (96, 64, 32, 16)
 
@@ -28,6 +30,28 @@ def create_forward_pass(model: PreTrainedModel) -> ForwardPass:
         return _FusedPass(model)
     use_pooled_attention(text_decoder(model))
     return partial(_own_pass, model)
+
+
+def add_adapter(model: nn.Module, shape: AdapterShape) -> set[str]:
+    """Give the model a LoRA adapter of zeros. Returns the names of its parameters, as a sync sends them."""
+    for name in shape.layers:
+        layer: Any = model.get_submodule(name)
+        outputs, inputs = layer.weight.shape
+        layer.lora_A = nn.ParameterDict({"weight": layer.weight.new_zeros(shape.rank, inputs)})
+        layer.lora_B = nn.ParameterDict({"weight": layer.weight.new_zeros(outputs, shape.rank)})
+        layer.forward = partial(_adapted, layer)
+    return {f"{name}.lora_{matrix}.weight" for name in shape.layers for matrix in "AB"}
+
+
+def _adapted(layer: Any, inputs: Tensor) -> Tensor:
+    """Add the adapter's output inside the product. Added to a result in bfloat16, a small one would change nothing."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs = torch.addmm(_adapter_output(layer, rows), rows, layer.weight.T).view(*inputs.shape[:-1], -1)
+    return outputs if layer.bias is None else outputs.add_(layer.bias)
+
+
+def _adapter_output(layer: Any, inputs: Tensor) -> Tensor:
+    return torch.mm(inputs @ layer.lora_A.weight.T, layer.lora_B.weight.T)
 
 
 def _own_pass(
@@ -112,6 +136,8 @@ class Panels:
         for linear, panels in zip(linears, self._weight.split(counts), strict=True):
             copy_weight(panels.mT, linear.weight.data)
             linear.weight.data = panels.mT
+        ranges = zip(linears, pairwise(accumulate(counts, initial=0)), strict=True)
+        self._adapted = [(linear, slice(*ends)) for linear, ends in ranges if hasattr(linear, "lora_A")]
         if self._bias is not None:
             for linear, bias in zip(linears, self._bias.split(counts), strict=True):
                 linear.bias.data = bias.view(-1).copy_(linear.bias.data)
@@ -119,6 +145,8 @@ class Panels:
     def __call__(self, inputs: Tensor) -> Tensor:
         """Apply the layers, from [row, input] to [row, panel, output], which is not contiguous."""
         outputs = torch.bmm(inputs.expand(len(self._weight), -1, -1), self._weight)
+        for linear, panels in self._adapted:
+            outputs[panels] += _adapter_output(linear, inputs).unflatten(1, (-1, outputs.shape[2])).transpose(0, 1)
         return (outputs if self._bias is None else outputs.add_(self._bias)).transpose(0, 1)
 
     def weights_of(self, outputs: Tensor) -> Tensor:

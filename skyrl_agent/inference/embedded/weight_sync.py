@@ -19,21 +19,26 @@ class EmbeddedSync:
         self._folder = folder.absolute()
 
     async def start(self, version: int) -> None:
+        if self._source.adapter:
+            await self._send(version, adapter=False)
         await self.publish(version)
 
     async def before_update(self) -> None:
         """The engine keeps its memory."""
 
     async def publish(self, version: int) -> None:
-        if self._source.is_in_process:
-            (weights,) = await self._source.weights(lambda stream: stream.tensors)  # read by the engine's thread
-            await self._engine.load_weights(weights, version)
+        await self._send(version, adapter=self._source.adapter is not None)
+
+    async def _send(self, version: int, *, adapter: bool) -> None:
+        if self._source.is_in_process:  # the engine's thread reads the stream
+            (weights,) = await self._source.weights(lambda stream: stream.tensors, adapter=adapter)
+            await self._engine.load_weights(weights, version, adapter=adapter)
             return
         # A name of its own for each version, so that no cache of a shared file system can serve an older one.
-        folder = self._folder / f"version_{version}"
+        folder = self._folder / f"{'adapter' if adapter else 'version'}_{version}"
         await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)  # left by a run that was killed
         try:
-            await self._source.weights(partial(WeightStream.write, folder=folder))
-            await self._engine.load_weights(read_safetensors(folder), version)
+            await self._source.weights(partial(WeightStream.write, folder=folder), adapter=adapter)
+            await self._engine.load_weights(read_safetensors(folder), version, adapter=adapter)
         finally:
             await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)

@@ -307,7 +307,9 @@ class VllmEngine:
             if piece and (version is None or piece.labels == {self._pool.label(version)}):
                 reply.add(piece, version or 0)
             elif piece and not met_sync:
-                self._stop_as_stale(server, piece)
+                theirs, ours = ", ".join(sorted(piece.labels)), self._pool.label(version or 0)
+                fault = f"it sampled from weights that it calls {theirs}, and this run's are {ours}"
+                self._stop_as_stale(server, fault)
             # Any other piece reached its server during a sync, and its weights may not have passed their check.
             interruptions = 0 if met_sync or len(reply.token_ids) > had else interruptions + 1
             if interruptions == _MAX_INTERRUPTIONS:
@@ -336,16 +338,14 @@ class VllmEngine:
             salt, listed = self._pool.label(version or 0), reply.reader.length if reply.reader else 0
             piece = await sample(server, reply.rest(), salt, seeded=self._seeded, listed=listed, on_tokens=on_tokens)
         except ServerCallError as error:
+            if error.status == 404 and server.model:
+                self._stop_as_stale(server, "it has lost this run's LoRA adapter")
             if error.status != 503:  # a sync paused the server while the request was on its way
                 raise
             return None
         return piece if piece.token_ids and piece.finish_reason in ("stop", "length", "abort") else None
 
-    def _stop_as_stale(self, server: VllmServer, piece: Sampled) -> NoReturn:
-        ours = self._pool.label(self._pool.version or 0)
-        error = RunError(
-            f"{server.name} is stale: it sampled from weights that it calls {', '.join(sorted(piece.labels))}, and "
-            f"this run's are {ours}. Something else has restarted it or loaded weights into it."
-        )
+    def _stop_as_stale(self, server: VllmServer, fault: str) -> NoReturn:
+        error = RunError(f"{server.name} is stale: {fault}. Something else has restarted it or loaded weights into it.")
         self._pool.fail(error)
         raise error

@@ -11,12 +11,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from skyrl_agent.errors import UserError
 from skyrl_agent.inference.config import EngineConfig
 from skyrl_agent.models.architectures import MULTIMODAL, is_hybrid
 from skyrl_agent.system.installation import expanded
 from skyrl_agent.system.redaction import RedactedLog, remember
+
+if TYPE_CHECKING:
+    from skyrl_agent.models.weights import AdapterShape
 
 SERVE = Path(__file__).with_name("serve.py")
 
@@ -25,7 +29,7 @@ _LOG_LINES = 25
 
 # Leaves a shell in the server's process group, reading a pipe that only we can write to. The pipe closes however we
 # end, kill -9 included. PR_SET_PDEATHSIG would reach only the server, not its workers, and fires when a thread ends.
-_TETHER = f"""
+_WATCHDOG = f"""
 exec 3<&0 < /dev/null
 (trap '' TERM; read -r _ <&3; kill -TERM 0; sleep {_GRACE_SECONDS}; kill -KILL 0) &
 exec "$@" 3<&-
@@ -35,6 +39,7 @@ exec "$@" 3<&-
 type Transfer = Literal["nccl", "ipc", "files"]
 
 _CPU_KV_CACHE_GB = 2
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM sets memory aside for
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,7 @@ class LocalHost:
         output = RedactedLog(command.log)
         with output as log:
             process = subprocess.Popen(
-                ["sh", "-c", _TETHER, "sh", *server],
+                ["sh", "-c", _WATCHDOG, "sh", *server],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -125,7 +130,7 @@ class LocalHost:
             with suppress(subprocess.TimeoutExpired):
                 await asyncio.to_thread(process.wait, _GRACE_SECONDS)
         finally:
-            # The tether is still in the group, so this number cannot have passed to another process.
+            # The watchdog is still in the group, so this number cannot have passed to another process.
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             assert process.stdin
@@ -167,6 +172,7 @@ def server_arguments(
     on_gpu: bool,
     model_config: Any = None,
     weights_path: Path | None = None,
+    adapter: "AdapterShape | None" = None,
 ) -> tuple[str, ...]:
     """Turn the config into a server's command line. `transfer` is None if the weights never change.
 
@@ -199,7 +205,28 @@ def server_arguments(
         settings["kv_cache_memory_bytes"] = int(cache_gb * 2**30)
     if transfer in ("nccl", "ipc"):
         settings["weight_transfer_config"] = {"backend": transfer}
-    settings |= config.engine_init_kwargs
+    if adapter:
+        settings |= _adapter_settings(adapter)
+    return _flags(settings | config.engine_init_kwargs)
+
+
+def adapter_arguments(adapter: "AdapterShape") -> tuple[str, ...]:
+    """Return the flags with which a server can take `adapter`."""
+    return _flags(_adapter_settings(adapter))
+
+
+def _adapter_settings(adapter: "AdapterShape") -> dict[str, Any]:
+    if adapter.rank > _LORA_RANKS[-1]:
+        raise UserError(f"trainer.policy.model.lora.rank: vLLM serves ranks up to {_LORA_RANKS[-1]}. Lower it.")
+    return {
+        "enable_lora": True,
+        "max_lora_rank": min(rank for rank in _LORA_RANKS if rank >= adapter.rank),
+        # Or vLLM would run its adapters' kernels in every layer, experts included.
+        "lora_target_modules": sorted({layer.rpartition(".")[2] for layer in adapter.layers}),
+    }
+
+
+def _flags(settings: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(word for name, value in settings.items() for word in _flag(name, value))
 
 

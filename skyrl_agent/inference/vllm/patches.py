@@ -1,4 +1,4 @@
-"""Repairs two faults in how vLLM reloads weights. Without the repairs, the first sync's check stops the run.
+"""Repairs faults in how vLLM reloads weights and LoRA adapters.
 
 `serve.py` runs this file by path in each of a server's processes, so it imports nothing of ours. A module is patched as
 it is imported, which costs nothing where a model does not need it.
@@ -45,7 +45,21 @@ def reload_sinks(module: Any) -> None:
     module.GptOssModel.load_weights = load_with_sinks
 
 
+def load_adapter_once(module: Any) -> None:
+    """The CPU build, at 0.32, reads an adapter that was replaced in place from its files again in every pass."""
+    load = module.OpenAIServingModels.load_lora_adapter
+
+    async def load_once(self: Any, *arguments: Any, **options: Any) -> Any:
+        answer = await load(self, *arguments, **options)
+        for adapter in self.lora_requests.values():
+            adapter.load_inplace = False  # as in 0.35
+        return answer
+
+    module.OpenAIServingModels.load_lora_adapter = load_once
+
+
 PATCHES: dict[str, Callable[[Any], None]] = {
+    "vllm.entrypoints.openai.models.serving": load_adapter_once,
     "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method": repack_experts,
     "vllm.model_executor.models.gpt_oss": reload_sinks,
 }

@@ -75,6 +75,42 @@ async def _is_mid_sync(engine: Any) -> bool:
     return bool((await engine.get_weight_version()).endswith(UNCHECKED) or await engine.is_paused())
 
 
+class AdapterChecks:
+    """Extends each of vLLM's workers with calls for `/collective_rpc`. `/weight_checker` does not see adapters."""
+
+    model_runner: Any
+
+    def adapter_limits(self) -> dict[str, int]:
+        return {"rank": self.model_runner.lora_config.max_lora_rank}
+
+    def count_adapter_vectors(self, path: str) -> dict[str, tuple[int, int]]:
+        """For each matrix in the file, count the vectors that this worker's kernels read, and all of its vectors.
+
+        These are A's columns and B's rows, which stay whole however vLLM fuses layers or splits them over GPUs.
+        """
+        import torch
+        from safetensors.torch import load_file
+
+        manager, settings = self.model_runner.get_model().lora_manager, self.model_runner.lora_config
+        factors = torch.randint(2**62, (settings.max_lora_rank,), generator=torch.Generator().manual_seed(0)) | 1
+
+        def hashed(vectors: Any) -> Any:  # the zeros that pad a vector to the largest rank add nothing
+            bits = vectors.contiguous().view(torch.int16 if vectors.element_size() == 2 else torch.int32)
+            return (bits * factors[: bits.shape[1]].to(bits.device)).sum(dim=1)
+
+        slots = [slot for slot, adapter in enumerate(manager.lora_index_to_id) if adapter is not None]
+        layers = [each for each in manager.modules.values() if isinstance(getattr(each, "lora_a_stacked", 0), tuple)]
+        held = [hashed(a[slot, 0].T) for layer in layers for a in layer.lora_a_stacked for slot in slots]
+        held += [hashed(b[slot, 0]) for layer in layers for b in layer.lora_b_stacked for slot in slots]
+        sent = {
+            name: hashed((matrix.T if ".lora_A." in name else matrix).to(settings.lora_dtype))
+            for name, matrix in load_file(path, device=str(manager.device)).items()
+        }
+        wanted = torch.cat(list(sent.values()))
+        found = torch.isin(wanted, torch.cat([wanted[:0], *held])).cpu().split([len(each) for each in sent.values()])
+        return {name: (int(each.sum()), len(each)) for name, each in zip(sent, found, strict=True)}
+
+
 def main() -> None:
     if not os.environ.get(KEY_VARIABLE):
         sys.exit(f"Export {KEY_VARIABLE}, the key that this server will ask for.")
@@ -83,6 +119,9 @@ def main() -> None:
     for switch in ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"):
         os.environ.setdefault(switch, "1")
     os.environ.setdefault("VLLM_MAX_STOP_STRINGS", "64")
+    if {"--enable-lora", "--enable_lora"} & {*sys.argv} and os.environ.get("VLLM_SERVER_DEV_MODE") == "1":
+        os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        sys.argv.append("--worker-extension-cls=__main__.AdapterChecks")
     sys.argv += [
         "--enable-scale-out",  # the route that takes and returns token ids
         "--logprobs-mode=processed_logprobs",

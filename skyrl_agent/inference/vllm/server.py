@@ -34,6 +34,7 @@ _CONNECTION_ATTEMPTS = 3
 _IMPOSSIBLE = -9999.0  # how vLLM writes a log-probability of minus infinity
 
 ROUTE = "/inference/v1/generate"
+LOAD_ADAPTER = "/v1/load_lora_adapter"  # answers with a sentence, where the other routes give JSON
 
 # Replies are streamed to time them and to follow their use of the cache. The first token always comes alone.
 _TOKENS_PER_EVENT = 32
@@ -83,6 +84,8 @@ class VllmServer:
         """Why it last went down."""
         self.cache_tokens = math.inf
         """How many its KV cache holds, if it says."""
+        self.model: dict[str, str] = {}
+        """The field of a request that names a LoRA adapter, once the run has loaded one."""
         self._launch = None if isinstance(source, str) else source
         self._session = session
         self._death: asyncio.Future[None] | None = None
@@ -170,7 +173,8 @@ class VllmServer:
 
     async def _exchange(self, method: str, route: str, body: Any) -> Any:
         async with asyncio.timeout(CALL_SECONDS), self._response(method, route, body) as response:
-            return json.loads(await response.read() or "null")
+            answer = await response.read()
+            return None if route == LOAD_ADAPTER else json.loads(answer or "null")
 
     async def _read_events(self, route: str, body: Any, on_events: Callable[[list[Any]], None]) -> list[Any]:
         events, rest = [], b""
@@ -279,7 +283,7 @@ async def sample(
         "stream_interval": _TOKENS_PER_EVENT,
     }
     body = {"token_ids": list(request.prompt_ids), "sampling_params": parameters, "cache_salt": cache_salt}
-    events = await server.stream(ROUTE, body | {"stream": True}, on_events)
+    events = await server.stream(ROUTE, body | server.model | {"stream": True}, on_events)
     choices: list[Any] = [choice for event in events for choice in event["choices"]]
     filled = [choice for choice in choices if choice.get("token_ids")]
     entries = [entry for choice in filled for entry in choice["logprobs"]["content"]]
@@ -297,7 +301,7 @@ async def sample(
 async def score(server: VllmServer, token_ids: Sequence[int]) -> list[float]:
     """The log-probability, at temperature 1, of each token after the first. It reads no cache."""
     parameters = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0, "detokenize": False}
-    reply = await server.post(ROUTE, {"token_ids": list(token_ids), "sampling_params": parameters})
+    reply = await server.post(ROUTE, {"token_ids": list(token_ids), "sampling_params": parameters} | server.model)
     rows = zip(token_ids[1:], reply["prompt_logprobs"][1:], strict=True)
     return [row[str(token)]["logprob"] for token, row in rows]
 

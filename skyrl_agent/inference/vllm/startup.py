@@ -5,7 +5,7 @@ import copy
 import os
 import secrets
 import shutil
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ import torch
 from skyrl_agent.errors import UserError
 from skyrl_agent.inference.config import EngineConfig
 from skyrl_agent.inference.engine import Decode, Engine, WeightSource, WeightSync
+from skyrl_agent.inference.vllm.adapter_sync import AdapterSync, check_takes_adapter
 from skyrl_agent.inference.vllm.engine import ServerPool, VllmEngine, each
 from skyrl_agent.inference.vllm.hosts import Host, ServerCommand, server_arguments, server_environment
 from skyrl_agent.inference.vllm.preflight import check_lists_tokens, check_settings, remote_problems
@@ -49,7 +50,7 @@ async def vllm_engines(
     server is stale or keeps dying, the body is cancelled and RunError is raised, as a task group would do.
     `truncates` says that training samples with top-k or top-p.
     """
-    trains = trainer is not None
+    trains, adapter = trainer is not None, trainer.adapter if trainer else None
     transfer = choose_transfer(config, colocated=colocated, on_gpu=on_gpu) if trains else None
     take_turns = trains and colocated and on_gpu and not config.remote_urls
     sources: Sequence[Launch | str] = config.remote_urls
@@ -63,6 +64,8 @@ async def vllm_engines(
             raise UserError(
                 "trainer.bf16: vLLM computes this model's linear attention only in bfloat16. Set it to true."
             )
+        if adapter and on_gpu and dtype != torch.bfloat16:
+            raise UserError("trainer.bf16: on a GPU, vLLM serves LoRA adapters only in bfloat16. Set it to true.")
         key = secrets.token_urlsafe(32)
         arguments = server_arguments(
             config,
@@ -74,6 +77,7 @@ async def vllm_engines(
             on_gpu=on_gpu,
             model_config=model_config,
             weights_path=dequantized,
+            adapter=adapter,
         )
         environment = server_environment(config, transfer=transfer, on_gpu=on_gpu) | {KEY_VARIABLE: key}
         logs = [folder.absolute() / f"engine-{index}.log" for index in range(len(hosts))]
@@ -97,11 +101,18 @@ async def vllm_engines(
                 await each(pool.servers, partial(check_settings, max_seq_len=max_seq_len, trains=trains))
             if config.remote_urls and trainer and truncates:
                 await each(pool.servers, partial(check_lists_tokens, vocab_size=trainer.vocab_size))
+            if config.remote_urls and adapter:
+                await each(pool.servers, partial(check_takes_adapter, adapter=adapter))
             sync = None
             if trainer is not None and transfer:
                 transport = create_transport(transfer, trainer, dtype, folder)
                 is_exact = dtype == torch.float32 and not _may_round(config)
-                sync = ServerSync(
+                create: Callable[..., ServerSync] = ServerSync
+                if adapter:
+                    files = folder.absolute() / "adapter"
+                    stack.callback(shutil.rmtree, files, ignore_errors=True)
+                    create = partial(AdapterSync, dtype=dtype, folder=files)
+                sync = create(
                     pool, trainer, transport, max_seq_len=max_seq_len, take_turns=take_turns, is_exact=is_exact
                 )
             else:

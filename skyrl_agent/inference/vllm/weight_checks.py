@@ -79,7 +79,7 @@ def _record(digests: Digests, name: str, tensor: Tensor) -> None:
 
 
 def _name(key: str) -> str:
-    return key.rpartition(":")[2]
+    return key.rpartition(":")[2].replace(".base_layer.", ".")  # a layer that can take an adapter is wrapped
 
 
 _TOKENS = 128

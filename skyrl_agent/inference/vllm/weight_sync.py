@@ -135,7 +135,7 @@ async def _reload(path: Path, server: VllmServer) -> None:
         raise RunError(f"{error}\nIt must serve this model, and see {path.parent} as the trainer does.") from None
 
 
-type _Check = Callable[[VllmServer, Delivery], Awaitable[None]]
+type Check = Callable[[VllmServer, Delivery], Awaitable[None]]
 
 
 class ServerSync:
@@ -144,6 +144,8 @@ class ServerSync:
     If they `take_turns`, the trainer is offloaded except from `before_update` to `publish`, when the servers sleep.
     `is_exact` says that the servers are known to compute in float32.
     """
+
+    _SLEEP = "/sleep?level=2"  # drops the weights, which the next sync replaces, and the cache
 
     def __init__(
         self,
@@ -189,7 +191,7 @@ class ServerSync:
     async def before_update(self) -> None:
         await self._pool.hold(requests=self.takes_turns)
         if self.takes_turns:
-            await each(self._pool.servers, _sleep)
+            await each(self._pool.servers, lambda server: server.post(self._SLEEP))
             for server in self._pool.servers:
                 if not server.is_up:
                     await server.stop()  # what is left of it may still hold its GPUs
@@ -222,7 +224,7 @@ class ServerSync:
         if self.takes_turns:  # the weights too: a sync brings them to the GPU one at a time
             await self._source.offload()
 
-    async def _deliver(self, servers: Sequence[VllmServer], version: int | None, check: _Check) -> None:
+    async def _deliver(self, servers: Sequence[VllmServer], version: int | None, check: Check) -> None:
         """Send the weights as `version`, or perturbed ones for None. A server that dies on the way starts over."""
         while servers:
             await each(servers, self._pool.restart)
@@ -232,24 +234,29 @@ class ServerSync:
                 await each(prepared, partial(self._finish, version, sent, check))
             servers = [server for server in servers if not server.is_up]
 
-    async def _prepare(self, server: VllmServer) -> None:
+    async def _pause(self, server: VllmServer) -> None:
         if self.takes_turns:
-            await _sleep(server)  # unless it has just started, it sleeps already
+            await server.post(self._SLEEP)  # unless it has just started, it sleeps already
             await server.post("/wake_up?tags=weights")  # the cache's memory stays free for the transfer
         else:
             await server.post(PAUSE)
         await server.post("/update_weight_version", {"new_version": self._pool.label(UNCHECKED)})
+
+    async def _prepare(self, server: VllmServer) -> None:
+        await self._pause(server)
         await server.post("/weight_checker", {"action": "reset"})
         if server not in self._blanks:
             self._blanks[server] = await _digests(server)
 
-    async def _finish(self, version: int | None, sent: Digests, check: _Check, server: VllmServer) -> None:
+    async def _finish(self, version: int | None, sent: Digests, check: Check, server: VllmServer) -> None:
         held = await _digests(server)
         if self.takes_turns:
             await server.post("/wake_up?tags=kv_cache")
         await check(server, Delivery(sent, held))
-        if version is None:
-            return
+        if version is not None:
+            await self._resume(server, version)
+
+    async def _resume(self, server: VllmServer, version: int) -> None:
         label = self._pool.label(version)
         await server.post("/update_weight_version", {"new_version": label})
         if (reported := (await server.get("/weight_info"))["weight_version"]) != label:
@@ -276,10 +283,6 @@ class ServerSync:
                 f"Weight sync does not work: {server.name} {situation}, and {fault}. It must serve the model that is "
                 "trained, and reload all of it, the output head included."
             )
-
-
-async def _sleep(server: VllmServer) -> None:
-    await server.post("/sleep?level=2")  # drops the weights, which the next sync replaces, and the cache
 
 
 async def _digests(server: VllmServer) -> Digests:

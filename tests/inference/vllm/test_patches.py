@@ -1,6 +1,6 @@
 """Each of these fails once vLLM has changed the code that a patch repairs. test_architectures.py runs the patches."""
 
-from skyrl_agent.inference.vllm.patches import PATCHES, reload_sinks, repack_experts
+from skyrl_agent.inference.vllm.patches import PATCHES, load_adapter_once, reload_sinks, repack_experts
 from tests.support.vllm import VLLM_PYTHON
 
 
@@ -20,3 +20,8 @@ def test_experts_are_still_packed_only_at_the_first_load():
 def test_sinks_are_still_copied_past_their_loader():
     source = source_for(reload_sinks)
     assert 'elif "sinks" in name' in source and "make_attention_sink" not in source
+
+
+def test_an_adapter_still_keeps_its_flag_to_be_loaded_again():
+    source = source_for(load_adapter_once)
+    assert "load_inplace=request.load_inplace" in source and "load_inplace = False" not in source

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shutil
 import signal
 from functools import partial
 
@@ -7,13 +8,16 @@ import pytest
 import torch
 from aiohttp import web
 
-from skyrl_agent.errors import RunError
+from skyrl_agent.errors import RunError, UserError
 from skyrl_agent.inference.config import EngineConfig
+from skyrl_agent.inference.vllm.adapter_sync import ADAPTER_NAME
 from skyrl_agent.inference.vllm.engine import MAX_RESTARTS
 from skyrl_agent.inference.vllm.hosts import LocalHost
-from skyrl_agent.inference.vllm.server import ROUTE
+from skyrl_agent.inference.vllm.server import LOAD_ADAPTER, ROUTE
 from skyrl_agent.training.backends.pytorch.worker import TorchWorker
+from tests.support.lora import bf16_trainer, first_tokens, share_followed, step_toward
 from tests.support.vllm import (
+    KEY,
     Relay,
     cpu_config,
     create_trainer,
@@ -22,6 +26,7 @@ from tests.support.vllm import (
     gap,
     pretend,
     request,
+    save_tied_model,
     shared_server,
     take_step,
     tied_model,
@@ -32,7 +37,8 @@ RELOAD = "/collective_rpc"
 
 @pytest.fixture(scope="module")
 def vllm_bf16_server(tmp_path_factory):
-    with shared_server(tmp_path_factory.mktemp("vllm-bf16"), "bfloat16") as server:
+    """It takes LoRA adapters too."""
+    with shared_server(tmp_path_factory.mktemp("vllm-bf16"), "bfloat16", bf16_trainer(lr=0).adapter) as server:
         yield server
 
 
@@ -60,12 +66,10 @@ async def assert_current(engine, trainer, tolerance=2e-4):
 
 
 def snapshot(trainer):
-    return torch.cat([tensor.flatten() for _, tensor in trainer.policy.weights()])
+    return torch.cat([tensor.flatten() for _, tensor in trainer.policy.weights(merged=True)])
 
 
-@pytest.mark.parametrize("lora_rank", [0, 4])
-async def test_each_sync_brings_the_trainers_weights_and_leaves_no_cache_or_file(relay, tmp_path, lora_rank):
-    trainer = create_trainer(tied_model(seed=1), lora_rank)
+async def test_each_sync_brings_the_trainers_weights_and_leaves_no_cache_or_file(relay, trainer, tmp_path):
     original = snapshot(trainer)
     (tmp_path / "weights" / "of-a-killed-run").mkdir(parents=True)
     async with engines(tmp_path, [relay], trainer) as (engine, sync):
@@ -80,9 +84,11 @@ async def test_each_sync_brings_the_trainers_weights_and_leaves_no_cache_or_file
 
 
 @pytest.mark.long
-async def test_a_real_server_that_is_killed_comes_back_with_the_current_weights(vllm_server, trainer, tmp_path):
-    host = LocalHost()
-    async with engines(tmp_path, [host], trainer, model_path=str(vllm_server.model_dir)) as (engine, sync):
+@pytest.mark.parametrize("lora_rank", [0, 4])
+async def test_a_real_server_that_is_killed_comes_back_with_the_current_weights(tmp_path, lora_rank):
+    host, trainer = LocalHost(), create_trainer(tied_model(seed=1), lora_rank)
+    model_dir = save_tied_model(tmp_path / "model")
+    async with engines(tmp_path, [host], trainer, model_path=str(model_dir)) as (engine, sync):
         await step(trainer, sync)
         expected = await engine.generate(request(200))
         generating = asyncio.create_task(engine.generate(request(200)))
@@ -127,13 +133,12 @@ def checksums_only(relay):
 
 
 @pytest.mark.parametrize(
-    ("lora_rank", "is_zeroed", "fault"),
-    [(0, True, "was not written"), (4, True, "was not written"), (0, False, "(differs from|did not change, and) the")],
+    ("is_zeroed", "fault"), [(True, "was not written"), (False, "(differs from|did not change, and) the")]
 )
 async def test_one_dropped_sync_at_a_real_learning_rate_in_bfloat16_stops_the_run(
-    vllm_bf16_server, tmp_path, lora_rank, is_zeroed, fault
+    vllm_bf16_server, tmp_path, is_zeroed, fault
 ):
-    trainer, relay = create_trainer(tied_model(seed=1), lora_rank, lr=1e-6), Relay(vllm_bf16_server)
+    trainer, relay = create_trainer(tied_model(seed=1), lr=1e-6), Relay(vllm_bf16_server)
     async with engines(tmp_path, [relay], trainer, dtype=torch.bfloat16) as (_, sync):
         await step(trainer, sync)
         before = snapshot(trainer).bfloat16()
@@ -256,3 +261,113 @@ async def test_colocated_servers_and_the_trainer_take_turns(relay, trainer, tmp_
         assert gap(trainer, await waiting) < 2e-4
     order = ["offload", "/wake_up?tags=weights", RELOAD, "/wake_up?tags=kv_cache", ROUTE]
     assert [call for call in relay.calls if call in order] == order
+
+
+# LoRA
+
+
+@pytest.fixture
+def lora_relay(vllm_bf16_server):
+    return Relay(vllm_bf16_server)
+
+
+@pytest.fixture
+def lora_trainer():
+    return create_trainer(tied_model(seed=1), lora_rank=4, lr=3e-2)  # a step is far larger than rounding
+
+
+async def assert_step_is_served(trainer, engine, sync):
+    earlier = await engine.generate(request())
+    await step(trainer, sync)
+    await assert_current(engine, trainer, tolerance=gap(trainer, earlier) / 3)
+
+
+async def test_a_small_step_of_an_adapter_shows_in_bfloat16_and_a_dropped_one_stops_the_run(lora_relay, tmp_path):
+    trainer = bf16_trainer(lr=1e-4)
+    async with engines(tmp_path, [lora_relay], trainer, dtype=torch.bfloat16) as (engine, sync):
+        before = await first_tokens(engine)
+        changes = await step_toward(trainer, before)
+        await sync.publish(1)
+        share = share_followed(before, await first_tokens(engine), changes)
+        print(f"\nvLLM shows {share:.2f} of the trainer's change")
+        assert share == pytest.approx(1, abs=0.3)  # merged weights show under half
+
+        lora_relay.faults[LOAD_ADAPTER] = pretend
+        with pytest.raises(RunError, match=r"engine 0 is stale: it accepted the adapter of step 2, but \d+ of its 28"):
+            await step(trainer, sync)
+
+
+async def test_a_remote_server_gets_only_adapters_after_the_start(lora_relay, lora_trainer, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    config, original = EngineConfig(backend="vllm", remote_urls=[await lora_relay.start()]), snapshot(lora_trainer)
+    async with engines(tmp_path, (), lora_trainer, config, dtype=torch.bfloat16) as (engine, sync):
+        assert torch.equal(snapshot(lora_trainer), original)
+        lora_relay.calls.clear()
+        for _ in range(2):
+            await assert_step_is_served(lora_trainer, engine, sync)
+        assert lora_relay.count(LOAD_ADAPTER) == 2 and "/weight_checker" not in lora_relay.calls
+        assert len(list((tmp_path / "adapter").iterdir())) == 2
+    assert not list(tmp_path.iterdir())
+    await lora_relay.stop()
+
+
+async def test_a_remote_server_that_takes_no_adapter_is_refused_untouched(relay, lora_trainer, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    config = EngineConfig(backend="vllm", remote_urls=[await relay.start()])
+    with pytest.raises(UserError, match=r"no LoRA adapter of rank 4.* --enable-lora --max-lora-rank=8 --lora-target"):
+        async with engines(tmp_path, (), lora_trainer, config):
+            pass
+    assert "/weight_checker" not in relay.calls
+    await relay.stop()
+
+
+async def test_the_proof_catches_a_server_that_holds_an_adapter_and_ignores_it(lora_relay, lora_trainer, tmp_path):
+    async def base_model(call):
+        return await lora_relay.pass_on(call, await call.json() | {"model": None})
+
+    lora_relay.faults[ROUTE] = base_model
+    with pytest.raises(RunError, match="Weight sync does not work: vLLM engine 0 was sent perturbed"):
+        async with engines(tmp_path, [lora_relay], lora_trainer, dtype=torch.bfloat16):
+            pass
+
+
+async def test_an_adapter_outlasts_a_death_meets_late_requests_and_is_missed_if_lost(
+    vllm_bf16_server, lora_relay, lora_trainer, tmp_path
+):
+    async def overtaken(call):
+        del lora_relay.faults[ROUTE]
+        await step(lora_trainer, sync)
+        return await lora_relay.pass_on(call)
+
+    with pytest.raises(RunError, match="engine 0 is stale: it has lost this run's LoRA adapter"):
+        async with engines(tmp_path, [lora_relay], lora_trainer, dtype=torch.bfloat16) as (engine, sync):
+            lora_relay.faults[LOAD_ADAPTER] = lora_relay.die_once
+            await assert_step_is_served(lora_trainer, engine, sync)
+            assert lora_relay.starts == 2
+
+            earlier = await engine.generate(request())
+            lora_relay.faults[ROUTE] = overtaken
+            reply = await engine.generate(request())
+            assert reply.versions == [2] * 8 and gap(lora_trainer, reply) < gap(lora_trainer, earlier) / 3
+
+            shutil.rmtree(tmp_path / "adapter")  # a server reads an adapter once
+            assert (await engine.generate(request())).versions == [2] * 8
+            await vllm_bf16_server.call("/v1/unload_lora_adapter", {"lora_name": ADAPTER_NAME})
+            await engine.generate(request())
+
+
+async def test_colocated_servers_keep_the_base_model_while_they_sleep(lora_relay, lora_trainer, tmp_path):
+    config = EngineConfig(backend="vllm", weight_sync_backend="files")
+    place = {"colocated": True, "on_gpu": True, "dtype": torch.bfloat16}
+    async with engines(tmp_path, [lora_relay], lora_trainer, config, **place) as (engine, sync):
+        lora_relay.calls.clear()
+        await assert_step_is_served(lora_trainer, engine, sync)
+    order = [*["/sleep?level=1"] * 2, "/wake_up?tags=weights", LOAD_ADAPTER, "/wake_up?tags=kv_cache"]
+    assert [call for call in lora_relay.calls if call.startswith(("/sleep", "/wake_up", LOAD_ADAPTER))] == order
+
+
+@pytest.mark.parametrize(("rank", "on_gpu", "fault"), [(4, True, "only in bfloat16"), (513, False, "up to 512")])
+async def test_an_adapter_that_vllm_cannot_serve_is_refused_before_a_server_starts(tmp_path, rank, on_gpu, fault):
+    with pytest.raises(UserError, match=fault):
+        async with engines(tmp_path, [None], create_trainer(tied_model(), rank), on_gpu=on_gpu):
+            pass

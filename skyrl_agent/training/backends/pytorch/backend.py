@@ -42,9 +42,14 @@ class TorchBackend:
             return (await self.ranks.run(TorchWorker.optim_step, model, settings))[0]
 
     async def weights[T](
-        self, model: str, receive: Callable[[WeightStream], T], *, file_dtype: torch.dtype | None = None
+        self,
+        model: str,
+        receive: Callable[[WeightStream], T],
+        *,
+        file_dtype: torch.dtype | None = None,
+        adapter: bool = False,
     ) -> list[T]:
-        return await self.ranks.run(TorchWorker.weights, model, receive, file_dtype)
+        return await self.ranks.run(TorchWorker.weights, model, receive, file_dtype, adapter)
 
     async def save(self, model: str, folder: Path) -> None:
         await self.ranks.run(TorchWorker.save, model, folder.absolute())

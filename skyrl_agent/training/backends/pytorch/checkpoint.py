@@ -65,10 +65,10 @@ def export_model(model: TorchModel, folder: Path, mesh: Mesh, *, in_float32: boo
 
 
 def _as_loaded(model: TorchModel) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in model.weights():
+    for name, tensor in model.weights(merged=True):
         dtype = tensor.dtype if name in model.buffer_names else model.loaded_dtypes.get(name, model.loaded_dtype)
-        # A run in bfloat16 has sampled from, and evaluated, exactly the nearest values.
-        is_as_served = model.info.bf16 and dtype == torch.bfloat16
+        # A run in bfloat16 has sampled from, and evaluated, exactly the nearest values. Adapters were served apart.
+        is_as_served = model.info.bf16 and dtype == torch.bfloat16 and not model.adapters
         stored = tensor.to(dtype) if is_as_served else _round_stochastically(tensor, dtype, name)
         yield from revert_weight_conversion(model.root, {name: stored}).items()
 

@@ -1,19 +1,21 @@
 """Holds one model on one rank: its shard of the weights, its LoRA adapters and its optimizer."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from transformers.core_model_loading import revert_weight_conversion
 
 from skyrl_agent.errors import UserError
 from skyrl_agent.models.architectures import packing_for
 from skyrl_agent.models.layers import for_reloading, stored_buffers, vision_modules
+from skyrl_agent.models.weights import AdapterShape
 from skyrl_agent.training.backend import AdamSettings, ModelInfo
 from skyrl_agent.training.backends.pytorch.attention import PrefixStates
 from skyrl_agent.training.backends.pytorch.forward import LogprobModule, ValueModule, pass_cost
@@ -60,7 +62,8 @@ class TorchModel:
         bf16 = uses_bf16(config, mesh.device)
         uses_trees = config.prefix_trees and packing_for(model.config).uses_trees
         packer = Packer(config.token_budget, uses_trees, pass_cost(model, mesh), mesh.data_parallel_size)
-        self.info = ModelInfo(packer, model.config.get_text_config().vocab_size, bf16)
+        adapter = self.adapters.shape if self.adapters else None
+        self.info = ModelInfo(packer, model.config.get_text_config().vocab_size, bf16, adapter)
 
         if is_frozen:
             model.requires_grad_(False)
@@ -99,10 +102,10 @@ class TorchModel:
         self.optimizer.zero_grad()
         return norm.item() if is_finite else None
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields whole tensors, one at a time, named as in a freshly loaded model, with any adapters merged in."""
+    def weights(self, *, merged: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Yields whole tensors, one at a time, named as in a freshly loaded model. Adapters count only if `merged`."""
         if self.adapters:
-            yield from self.adapters.merged(self.root, self._mesh)
+            yield from self.adapters.base_weights(self.root, self._mesh, merged=merged)
         else:
             yield from ((name, self._mesh.gather(parameter)) for name, parameter in self.root.named_parameters())
         yield from ((name, self._mesh.gather(self.root.get_buffer(name))) for name in self.buffer_names)
@@ -110,10 +113,11 @@ class TorchModel:
     def file_weights(self, dtype: torch.dtype, *, for_server: bool) -> Iterator[tuple[str, Tensor]]:
         """Yields the weights named and split as in a model's files.
 
-        `for_server` gives a tied head its own entry too, and splits what a server cannot reload whole.
+        `for_server` gives a tied head its own entry too, and splits what a server cannot reload whole. Only without it
+        are adapters merged in.
         """
         ties = getattr(self.root, "all_tied_weights_keys", {}) if for_server else {}
-        for name, tensor in self.weights():
+        for name, tensor in self.weights(merged=not for_server):
             tensor = tensor if name in self.buffer_names else tensor.to(dtype)  # the trainer never rounds those
             for pair in revert_weight_conversion(self.root, {name: tensor}).items():
                 yield from for_reloading(self.root.config, *pair).items() if for_server else [pair]
@@ -121,11 +125,15 @@ class TorchModel:
                 yield from revert_weight_conversion(self.root, copies).items()
 
     @contextmanager
-    def halved(self) -> Iterator[None]:
-        """Halves every weight meanwhile. Doubling them again loses nothing, and a damped model rounds no worse."""
+    def perturbed(self) -> Iterator[None]:
+        """Halves every weight meanwhile, and makes any adapters random.
+
+        Doubling the weights again loses nothing, and a damped model rounds no worse.
+        """
         self.scale(0.5)
         try:
-            yield
+            with self.adapters.randomized() if self.adapters else nullcontext():
+                yield
         finally:
             self.scale(2.0)
 
@@ -165,6 +173,8 @@ class LoraAdapters:
             torch.manual_seed(0)  # every rank must start from the same adapters
             self._wrapped = peft.get_peft_model(model, settings)
         self._layers = {name: model.get_submodule(name) for name in targets}
+        self._scaling = config.alpha / config.rank
+        self.shape = AdapterShape(config.rank, tuple(targets))
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
@@ -177,15 +187,38 @@ class LoraAdapters:
             for layer in self._layers.values():
                 layer.set_scale(_ADAPTER, 1)
 
-    def merged(self, model: nn.Module, mesh: Mesh) -> Iterator[tuple[str, Tensor]]:
-        """Yields whole weights with the adapters merged in, under the names that the model had without them."""
+    @contextmanager
+    def randomized(self) -> Iterator[None]:
+        """Gives each B the same random values every time, which change a layer about as much as its own weights do.
+
+        B starts at zero, where an engine that ignored the adapters would pass for one that applies them.
+        """
+        ups = [layer.lora_B[_ADAPTER].weight.detach() for layer in self._layers.values()]
+        shards = [up.to_local() if isinstance(up, DTensor) else up for up in ups]
+        trained, generator = [shard.clone() for shard in shards], torch.Generator().manual_seed(0)
+        try:
+            for shard in shards:
+                shard.copy_(torch.randn(shard.shape, generator=generator) / (self._scaling * self.shape.rank**0.5))
+            yield
+        finally:
+            for shard, values in zip(shards, trained, strict=True):
+                shard.copy_(values)
+
+    def weights(self, mesh: Mesh, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """Yields the adapters' whole matrices, as `AdapterShape` describes them."""
+        for name, layer in self._layers.items():
+            yield f"{name}.lora_A.weight", mesh.gather(layer.lora_A[_ADAPTER].weight).to(dtype)
+            yield f"{name}.lora_B.weight", (self._scaling * mesh.gather(layer.lora_B[_ADAPTER].weight)).to(dtype)
+
+    def base_weights(self, model: nn.Module, mesh: Mesh, *, merged: bool) -> Iterator[tuple[str, Tensor]]:
+        """Yields the model's own whole weights, under the names that they had before the adapters came."""
         for name, parameter in model.named_parameters():
             if ".lora_" in name:
                 continue
             tensor = mesh.gather(parameter)
-            if layer := self._layers.get(name.removesuffix(".base_layer.weight")):
+            if merged and (layer := self._layers.get(name.removesuffix(".base_layer.weight"))):
                 down, up = (mesh.gather(matrices[_ADAPTER].weight) for matrices in (layer.lora_A, layer.lora_B))
-                tensor = tensor + layer.scaling[_ADAPTER] * up @ down
+                tensor = tensor + self._scaling * up @ down
             yield name.replace(".base_layer.", "."), tensor
 
     def export(self, folder: Path, mesh: Mesh) -> None:

@@ -76,7 +76,9 @@ class TorchWorker:
             for name, model in models.items()
         }
         policy = self.models[POLICY]
-        self._views = {PERTURBED: policy.halved} | ({REFERENCE: policy.adapters.disabled} if policy.adapters else {})
+        self._views = {PERTURBED: policy.perturbed}
+        if policy.adapters:
+            self._views[REFERENCE] = policy.adapters.disabled
 
     def info(self) -> RankInfo:
         views = dict.fromkeys(self._views, self.models[POLICY].info)
@@ -106,8 +108,13 @@ class TorchWorker:
     def optim_step(self, name: str, settings: AdamSettings) -> float | None:
         return self.models[name].optim_step(settings)
 
-    def weights[T](self, name: str, receive: Callable[[WeightStream], T], file_dtype: torch.dtype | None) -> T:
+    def weights[T](
+        self, name: str, receive: Callable[[WeightStream], T], file_dtype: torch.dtype | None, adapter: bool
+    ) -> T:
         with self._model(name) as model:
+            if adapter:
+                assert model.adapters
+                return receive(self.mesh.stream(model.adapters.weights(self.mesh, file_dtype or torch.float32)))
             tensors = model.weights() if file_dtype is None else model.file_weights(file_dtype, for_server=True)
             return receive(self.mesh.stream(tensors))
 
@@ -122,8 +129,10 @@ class TorchWorker:
         model = self.models[name]
         if model.adapters and self._config.policy.model.lora.exports_adapter:
             model.adapters.export(folder, self.mesh)
-        else:
-            export_model(model, folder, self.mesh, in_float32=self._config.export_dtype == "float32")
+            return
+        export_model(model, folder, self.mesh, in_float32=self._config.export_dtype == "float32")
+        if model.adapters:  # not beside the model, or transformers would apply it a second time
+            model.adapters.export(folder / "adapter", self.mesh)
 
     def offload(self) -> None:
         self._move(_CPU)
@@ -192,8 +201,11 @@ def load_worker(config: UpdateConfig) -> TorchWorker:
     return TorchWorker(models, config, default_device())
 
 
-def export_checkpoint(config: UpdateConfig, checkpoint: Path, folder: Path) -> None:
-    """Writes a checkpoint's policy as a whole model in float32, on the CPU. `config` is that of its run."""
+def export_checkpoint(config: UpdateConfig, checkpoint: Path, folder: Path, *, for_bf16: bool) -> None:
+    """Writes a checkpoint's policy as a whole model, on the CPU. `config` is that of its run.
+
+    It is in float32, unless an engine that loads it in bfloat16 would then round a merged adapter away.
+    """
     policy = TorchWorker({POLICY: load_model(config.policy.model.path, "auto", _CPU)}, config).models[POLICY]
     load_checkpoint(policy, checkpoint, weights_only=True)
-    export_model(policy, folder, Mesh(_CPU), in_float32=True)
+    export_model(policy, folder, Mesh(_CPU), in_float32=not (for_bf16 and policy.adapters))

@@ -64,7 +64,7 @@ def logprobs(model):
 
 async def test_only_the_named_layers_change_and_by_a_matrix_of_the_rank():
     trainer, base, _ = await trained(target_modules=["q_proj", "down_proj"])
-    changes = {name: tensor - base.get_parameter(name) for name, tensor in trainer.policy.weights()}
+    changes = {name: tensor - base.get_parameter(name) for name, tensor in trainer.policy.weights(merged=True)}
     ranks = {name: int(torch.linalg.matrix_rank(change, atol=1e-5)) for name, change in changes.items() if change.any()}
     layers = [f"model.layers.{i}.{name}.weight" for i in range(2) for name in ("self_attn.q_proj", "mlp.down_proj")]
     assert ranks == dict.fromkeys(layers, 2)
@@ -77,6 +77,9 @@ async def test_an_export_computes_what_was_trained(form, tmp_path):
     await trainer.export(tmp_path)
     if form == "merged":
         loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+        check_context(str(tmp_path), 64)
+        apart = PeftModel.from_pretrained(base, tmp_path / "adapter")
+        assert logprobs(apart) == pytest.approx(logprobs(loaded), abs=1e-4)
     else:
         loaded = PeftModel.from_pretrained(base, tmp_path)
         with pytest.raises(UserError, match="holds only a LoRA adapter"):
