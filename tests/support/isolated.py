@@ -44,7 +44,8 @@ _UNSHARE = [
     *([] if _IS_ROOT else ["--user", "--map-root-user"]),
     *("--net", "--pid", "--mount-proc", "--kill-child"),
 ]
-_VARIABLES = ["HF_HUB_OFFLINE=1", "RAY_USAGE_STATS_ENABLED=0", "TESTS_ARE_ISOLATED=1"]
+# By default Ray's workers have a low priority, and other tests would starve them.
+_VARIABLES = ["HF_HUB_OFFLINE=1", "RAY_USAGE_STATS_ENABLED=0", "RAY_worker_niceness=0", "TESTS_ARE_ISOLATED=1"]
 # Ray and torch look up the machine's own name, and would wait for a name server that is out of reach.
 _NO_NAME_SERVER = "[ ! -f /etc/resolv.conf ] || mount --no-mtab --bind /dev/null /etc/resolv.conf"
 # The `exit` keeps the shell, which reaps orphans, from replacing itself with the command.
