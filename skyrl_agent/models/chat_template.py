@@ -45,7 +45,7 @@ class ChatTemplate:
         """Whether the template ends a reply with a token, as `reply` then does."""
         self.on_tools: Callable[[], None] | None = None
         """Called once, when a request first offers tools."""
-        self._has_met_tools = False
+        self._has_met_tools = self._has_moved_system = False
 
     def describe(self) -> dict[str, str]:
         """Say which tool format, reasoning marks and stop tokens the model gets."""
@@ -157,6 +157,16 @@ class ChatTemplate:
             self.on_tools()
             self.on_tools = None
 
+    def _note_system_messages(self, messages: Sequence[Message]) -> None:
+        """Say, once, that a system message after a reply has no place in the template."""
+        place = None
+        for role in (message["role"] for message in messages):
+            if role == "assistant" or (place and role != "system"):
+                place = "user" if role == "tool" and self.form.tools_as_text else role
+            elif place and place not in self.form.system_places and not self._has_moved_system:
+                self._has_moved_system = True
+                logger.warning("The chat template has no place for a late system message, so it is shown as a user's.")
+
     def _refusal(self) -> str:
         return (
             f"this model cannot be given tools: {self._family.tools_note}. "
@@ -164,6 +174,7 @@ class ChatTemplate:
         )
 
     def _render(self, part: str, messages: Sequence[Message], tools: Tools) -> str:
+        self._note_system_messages(messages)
         escaped = []
         after_reply = False
         for message in messages:

@@ -63,7 +63,11 @@ def load_skeleton(path: str, key: str = _POLICY) -> PreTrainedModel:
 
 def load_config(path: str, key: str = _POLICY) -> Any:
     with _explained(path, key):
-        return AutoConfig.from_pretrained(_expanded(path))
+        config = AutoConfig.from_pretrained(_expanded(path))
+    # A multimodal checkpoint may say under its text decoder how it is quantized.
+    if nested := vars(config.get_text_config()).pop("quantization_config", None):
+        config.quantization_config = getattr(config, "quantization_config", None) or nested
+    return config
 
 
 def load_sizes(path: str, key: str = _POLICY) -> Any:

@@ -33,6 +33,15 @@ def logprobs(model):
     return pytest.approx(flat_logprobs(model, PROMPT[:1], PROMPT[1:]).tolist(), abs=1e-4)
 
 
+def test_quantization_that_is_declared_under_the_text_decoder_is_undone_too(tmp_path):
+    model = save_fp8(tmp_path, "qwen3_5", per_tensor=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["text_config"]["quantization_config"] = config.pop("quantization_config")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    loaded = load_model(str(tmp_path), torch.float32, CPU)
+    assert flat_logprobs(loaded, PROMPT[:1], PROMPT[1:]).tolist() == logprobs(model)
+
+
 @pytest.mark.parametrize("kind", [*ARCHITECTURES, *QUANTIZED])
 async def test_the_engine_follows_the_trainer_and_the_export_is_the_trained_model(kind, tmp_path):
     source, export = tmp_path / "model", tmp_path / "export"
