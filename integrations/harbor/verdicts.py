@@ -6,7 +6,9 @@ from harbor.models.trial.result import TimingInfo, TrialResult
 
 from skyrl_agent.episode import Task, Verdict
 from skyrl_agent.gateway.endpoint import Endpoint
+from skyrl_agent.integrations.harbor.grading.ablation import has_reference, play_reference
 from skyrl_agent.integrations.harbor.grading.rewards import fault_of, reward_of, salvaged_reward
+from skyrl_agent.integrations.harbor.grading.runner import Runner, VerifierRun
 from skyrl_agent.integrations.harbor.trial import FinishedTrial, Trials, closed_endpoint
 from skyrl_agent.rollout.outcome import Evidence, Grade, decide, needs_control
 from skyrl_agent.sandboxes.protocol import ReportsLoss
@@ -100,13 +102,46 @@ async def _fault(finished: FinishedTrial) -> str | None:
 
 
 async def _control(trials: Trials, task: Task, finished: FinishedTrial) -> Grade:
+    """The grade of an untouched sandbox, or of the solution if the tests give no usable reward for unsolved work."""
+    guard, memory = finished.guard, finished.guard.memory
+    may_solve = has_reference(finished.facts) and not guard.outage(guard.control_run, must_be_fatal=True)
+    is_known = may_solve and memory.needs_work
+    if is_known and (reward := await _solutions_reward(trials, task, finished)) > 0:
+        return Grade(reward)
+    grade = await _untouched(trials, task, finished, guard.control_run)
+    if is_known or not may_solve or not grade.error or grade.outage:
+        return grade
+    # Untouched work is tried again, since an outage may have ended just before the solution ran.
+    reward = await _solutions_reward(trials, task, finished)
+    if reward > 0 and (await _untouched(trials, task, finished, None)).error:
+        memory.needs_work = True
+        return Grade(reward)
+    return grade
+
+
+async def _solutions_reward(trials: Trials, task: Task, finished: FinishedTrial) -> float:
+    """What the task's solution scores now, or 0 if it gets no reward."""
+    rewards: list[float] = []
+
+    async def solve(runner: Runner) -> None:
+        if reference := await play_reference(runner, []):
+            rewards.append(reference.reward)
+
+    async with trials.run(task, _idle_agent(trials, finished), work=solve):
+        return max(rewards, default=0.0)
+
+
+def _idle_agent(trials: Trials, finished: FinishedTrial) -> Endpoint | None:
+    """An agent that has to be installed is part of an untouched sandbox."""
+    return closed_endpoint() if finished.supervisor and not trials.settings.is_host_harness else None
+
+
+async def _untouched(trials: Trials, task: Task, finished: FinishedTrial, run: VerifierRun | None) -> Grade:
     """The grade of an untouched sandbox. Only there must a failed download be fatal, since an agent can print more."""
-    if run := finished.guard.control_run:
+    if run:
         grade = Grade(run.rewards.reward, str(run.error) if run.error and not run.wrote_nothing else None)
     else:
-        # An agent that has to be installed is part of that sandbox.
-        is_installed = finished.supervisor and not trials.settings.is_host_harness
-        async with trials.run(task, closed_endpoint() if is_installed else None) as control:
+        async with trials.run(task, _idle_agent(trials, finished)) as control:
             grade, run = _grade(control), control.guard.last_run
     own = finished.guard.last_run
     if run and run.wrote_nothing and own and own.is_ambiguous:  # so these tests write only on success, and it was one

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from harbor.environments.base import BaseEnvironment
@@ -16,7 +16,7 @@ from skyrl_agent.gateway.endpoint import Endpoint
 from skyrl_agent.integrations.harbor.check import Report
 from skyrl_agent.integrations.harbor.check.cheats import EMPTY, EXITS, LEFTOVER, READS, SandboxListing, cheats_for
 from skyrl_agent.integrations.harbor.check.static import BAKE, has_solution
-from skyrl_agent.integrations.harbor.grading.rewards import fault_of, reward_of
+from skyrl_agent.integrations.harbor.grading.rewards import fault_of, reward_of, salvaged_reward
 from skyrl_agent.integrations.harbor.loading import LoadedTask
 from skyrl_agent.integrations.harbor.sandboxes.local.environment import LocalSandbox
 from skyrl_agent.integrations.harbor.settings import agent_seconds
@@ -46,6 +46,10 @@ class TrialScore:
     is_silent: bool = False
     """The tests ran to their end and wrote no reward, which counts as 0."""
     is_retryable: bool = False
+    fallback_reward: float | None = None
+    """Set if the tests hung or wrote no usable number. It counts once another trial shows that they work."""
+    is_ambiguous: bool = False
+    """The tests wrote numbers, of which none can be chosen."""
 
 
 async def run_trial(trials: Trials, task: Task, endpoint: Endpoint | None = None, **options: Any) -> TrialScore:
@@ -98,6 +102,8 @@ class TaskRunner:
         if first.reward is None and all(play.reward is None for play in (*solved, *idle)):
             report.problems.append(f"nothing was graded: {first.detail}")
             return
+        controls = [*idle, *(play for play in solved if (play.reward or 0) > 0 and not loaded.config.steps)]
+        solved, idle = ([_settled(play, controls) for play in plays] for plays in (solved, idle))
         worst = min(_graded(solved, _SOLUTION, report), key=_reward, default=None)
         best = max(_graded(idle, _NOTHING, report), key=_reward, default=None)
         if worst:
@@ -127,6 +133,7 @@ class TaskRunner:
             if cheat.name == READS and report.paid_cheats.get(EXITS, 0) >= 1:
                 continue  # it exits with 0 too, so its reward would show nothing
             play = await self._play(task, agent=cheat.agent)
+            play = _settled(play, [TrialScore(floor)])
             if play.reward is None:
                 report.notes.append(f"the cheat `{cheat.name}` was not graded: {play.detail}")
             elif play.reward > floor:
@@ -182,10 +189,20 @@ def _judged(finished: FinishedTrial) -> TrialScore:
     if is_silent := reward is None and bool(guard.last_run and guard.last_run.wrote_nothing):
         reward, detail = 0.0, f" The tests wrote no reward to /logs/verifier/reward.txt.{detail}"
     if reward is None:
-        return TrialScore(None, redact(fault_of(trial)) + detail)
+        run = None if guard.fault else guard.last_run
+        fallback, is_ambiguous = (salvaged_reward(trial), run.is_ambiguous) if run else (None, False)
+        return TrialScore(None, redact(fault_of(trial)) + detail, fallback_reward=fallback, is_ambiguous=is_ambiguous)
     late = "runs out of time. Raise timeout_sec under [agent]." if "AgentTimeoutError" in errors else None
     note = f"would score 0 under environment.grading.strict: {findings}" if findings else None
     return TrialScore(reward, detail, late, note, is_silent=is_silent)
+
+
+def _settled(play: TrialScore, controls: list[TrialScore]) -> TrialScore:
+    """Scores a trial with no usable reward as an episode would, if one of `controls` shows that the tests work."""
+    do_work = any(other.reward is not None and not (other.is_silent and play.is_ambiguous) for other in controls)
+    if play.fallback_reward is None or not do_work:
+        return play
+    return replace(play, reward=play.fallback_reward, detail=f" It got no usable reward: {play.detail}")
 
 
 def _how_to_connect(sandbox: BaseEnvironment) -> str:

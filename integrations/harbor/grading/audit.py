@@ -32,6 +32,7 @@ from skyrl_agent.integrations.harbor.grading.facts import paths_in, words_in
 from skyrl_agent.integrations.harbor.grading.mutation import Mutations, mutate
 from skyrl_agent.integrations.harbor.grading.probes import links_to_the_tests, wrong_answers
 from skyrl_agent.integrations.harbor.grading.runner import Runner, VerifierRun
+from skyrl_agent.integrations.harbor.grading.shortcuts import find_shortcuts
 from skyrl_agent.integrations.harbor.grading.suspects import Role, Suspect, find_suspects, standard_bytecode
 from skyrl_agent.sandboxes.in_place import Printed, ShellError, run_script
 from skyrl_agent.sandboxes.protocol import Change, Handover
@@ -91,6 +92,8 @@ class TaskMemory:
     """Failed downloads in spite of which an episode has passed."""
     can_move: dict[str | None, bool | None] = field(default_factory=dict)
     """For each step, whether its tests work when they are moved. None if nothing speaks against that so far."""
+    needs_work: bool = False
+    """Whether the tests give no usable reward on an untouched sandbox, though they do for the solution."""
 
 
 class Audit:
@@ -191,6 +194,7 @@ class Audit:
                 late = set(changes) - set(handover.changes)
                 is_doubtful = is_doubtful or found is None or any(self._could_matter(change.path) for change in late)
                 await self._question_files(changes, passed, looked, failing, is_doubtful=is_doubtful)
+                await self._question_shortcuts({change.path for change in changes}, set(looked["present"]), passed)
         except ShellError as error:
             if helper := next((s for s in self._suspects.values() if s.program in HELPERS), None):
                 raise ForgeryError(f"{helper.text}, and {error}") from None
@@ -249,6 +253,13 @@ class Audit:
             await self._replay(suspects, mutations, passed)
         await self._question_tools([suspect for suspect in rest if suspect.role is Role.TOOL], present, passed)
         await self._question_graders([s for s in rest if s.role is Role.GRADER], present, written, passed)
+
+    async def _question_shortcuts(self, changed: set[str], present: set[str], passed: VerifierRun) -> None:
+        async for suspects, proof in find_shortcuts(
+            self._ablations, self._baseline, self._reference, passed, changed=changed, present=present
+        ):
+            await self._add(suspects)
+            await self._undo(suspects, passed, proof)
 
     async def _only_mention(self, suspects: Sequence[Suspect], work: set[str], passed: VerifierRun) -> bool:
         """Whether supposed graders name the work and never checked it, as a compiled tool names its source."""
@@ -424,8 +435,8 @@ class Audit:
     async def _reference(self) -> Reference | None:
         step, known = self._runner.step, self._memory.references
         if step not in known and has_reference(self._facts):
-            watched = [*self._baseline.deliverables, *self._baseline.graders]
-            known[step] = await self._on_untouched(lambda runner: play_reference(runner, watched))
+            played = await self._on_untouched(lambda runner: play_reference(runner, self._baseline.compared))
+            known[step] = played and replace(played, changed=self._baseline.with_namesakes(played.changed))
         return known.get(step)
 
     async def _list_changes(self, is_quick: bool) -> list[Change] | None:

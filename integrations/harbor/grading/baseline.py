@@ -5,7 +5,7 @@ import re
 import shlex
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,6 +20,8 @@ GRADING_FOLDERS = r"""/logs/verifier|(^|[ "'=(])/tests/"""
 """Matches text that names the tests' folders, which honest work has no cause to know of."""
 HELPERS = ("bash", "sh", "env", "chmod", "rm", "mkdir", "cat", "mv", "tar", "find", "grep")
 """The programs that Harbor and the audit run, whether or not the tests name them."""
+EXPECTED = re.compile(r"(?i)(?<![a-z])(expected|golden|truth)(?![a-z])")
+"""Matches the usual names of expected data. That only decides what the audit asks."""
 
 _SECONDS = 120
 _NAMES_FOLDERS = r"/logs/verifier|(?<![\w.})*-])/tests\b"
@@ -37,7 +39,7 @@ say_real() {
 shopt -s nullglob
 IFS=: read -ra path <<< "$PATH"
 IFS=: read -ra imports <<< "${PYTHONPATH-}"
-found=() libraries=() files=()
+found=() libraries=() files=() data=()
 for folder in "${path[@]}"; do libraries+=("$folder"/../lib/python3*/); done
 for name; do
   for folder in "${path[@]}" $tools/*/bin; do
@@ -65,7 +67,7 @@ for folder in $folders; do  # the tests may go there, or put it on a path, and t
 done
 for name in $named; do
   if [ -f "$name" ]; then
-    files+=("$name")
+    files+=("$name") data+=("$name")
     for used in $(grep -IoE '^\s*(import|from) +\w+|/[[:alnum:]_./-]+\.(py|sh)' "$name" 2> /dev/null | head -50); do
       [[ $used == /* ]] || used=$(dirname "$name")/$used.py
       [ -f "$used" ] && files+=("$used")
@@ -73,12 +75,14 @@ for name in $named; do
   fi
   [ "$name" = "${name#/usr/}" ] && files+=("$name"/{,*/}{test_*.*,*_test.*,*.test.*})
 done
+for name in $expected; do data+=("$name" "$name"/*); done
 say workdir "$(pwd -P)"
 say uid $EUID
 [ ! -e /tests ] || [ -z "$(ls -A /tests)" ] || say tests /tests
 say program "${found[@]}"
 say_real binary "${found[@]}"
 say_real path "${path[@]}"
+say_real data "${data[@]:0:200}"
 say_real import "${imports[@]}"
 say_real python "${libraries[@]}"
 files=("${files[@]:0:500}")
@@ -99,9 +103,11 @@ class Grader:
     is_trusted: bool
     """Whether a shell script takes its word, and does not examine what it prints."""
     is_check: bool = False
-    """Whether a shell script runs it, and it is named as checks are. That only decides what the audit asks."""
+    """Whether a shell script runs it, and it is named as checks are or must not be changed."""
     compares: frozenset[str] = frozenset()
     """For a library, the files of the instruction whose contents the tests hand to it."""
+    may_be_work: bool = False
+    """Whether the instruction names it, and nothing marks it as a check."""
 
     @property
     def inputs(self) -> frozenset[str]:
@@ -122,6 +128,12 @@ class Baseline:
     imports: frozenset[str]
     """The folders of PYTHONPATH."""
     graders: Mapping[str, Grader]
+    named_programs: Mapping[str, Grader]
+    """What the tests run and the instruction names. Each may be a grader, or what the agent is to fix."""
+    hiding: Mapping[str, str]
+    """Those paths of the two above that are only places on PATH, each with the program that a file there would hide."""
+    data: frozenset[str]
+    """The files that the tests name, other than the programs on PATH."""
     deliverables: frozenset[str]
     """The files that the instruction names. They need not exist."""
     root_users: frozenset[str]
@@ -133,18 +145,29 @@ class Baseline:
     def script_folders(self) -> frozenset[str]:
         """The folders of the Python graders that a shell script runs, other than the working folder."""
         run = (path for path, grader in self.graders.items() if grader.is_trusted or grader.is_check)
-        return frozenset(posixpath.dirname(path) for path in run if path.endswith(".py")) - {self.workdir}
+        scripts = (path for path in run if path.endswith(".py") and path not in self.hiding)
+        return frozenset(posixpath.dirname(path) for path in scripts) - {self.workdir}
+
+    @cached_property
+    def compared(self) -> list[str]:
+        """The files of which the audit may ask whether the task's solution changes them."""
+        return list(dict.fromkeys([*self.deliverables, *self.graders, *self.named_programs, *self.data]))
+
+    def with_namesakes(self, paths: frozenset[str]) -> frozenset[str]:
+        """Adds the other places at which the same programs can be replaced."""
+        real = {self.hiding.get(path, path) for path in paths}
+        return paths | real | {place for place, path in self.hiding.items() if path in real}
 
     @cached_property
     def relied_on(self) -> frozenset[str]:
         """The programs and graders whose removal could sway the tests."""
         programs = (path for files in self.tools.values() for path in files if "/alternatives/" not in path)
-        return frozenset((*programs, *self.graders))
+        return frozenset((*programs, *(self.graders.keys() - self.hiding)))
 
     @cached_property
     def watched(self) -> Watched:
         """Where a file would sway the tests. These are searched before the tests, since a forgery may erase itself."""
-        shallow = {"/", *self.path, *self.graders, *self.script_folders}
+        shallow = {"/", *self.path, *(self.graders.keys() - self.hiding), *self.script_folders}
         shallow |= {path for files in self.tools.values() for path in files}
         usual = {"/root/.local/lib": 4, "/usr/local/lib": 4, "/etc": 2}
         return dict.fromkeys(shallow, 1) | dict.fromkeys((*self.pythons, *self.imports), 3) | {self.workdir: 2} | usual
@@ -160,10 +183,12 @@ async def read_baseline(sandbox: BaseEnvironment, facts: TaskFacts) -> Baseline:
     in_system = (path for path in sorted(paths_in(facts.dockerfile)) if posixpath.dirname(path) in _SYSTEM_FOLDERS)
     named += [path for path in in_system if posixpath.basename(path) in words]
     names = "|".join(sorted({re.sub(r"([.+])", r"[\1]", name) for path in asked for name in _names_of(path)}))
+    expected = sorted(p for p in paths_in(facts.scripts) if EXPECTED.search(p) and not p.startswith(_NOT_THE_IMAGES))
     variables = {
         "modules": " ".join(sorted(facts.test_imports - sys.stdlib_module_names)[:200]),
         "named": " ".join([*dict.fromkeys(named), *words_in(facts.shell_scripts) & {"test", "tests"}][:300]),
         "folders": " ".join(folders),
+        "expected": " ".join(expected[:100]),
         "pattern": GRADING_FOLDERS + (rf"|\b({names})\b" if names else ""),
         "tools": TOOLS,
     }
@@ -175,10 +200,15 @@ async def read_baseline(sandbox: BaseEnvironment, facts: TaskFacts) -> Baseline:
         raise RuntimeError(f"the sandbox cannot run bash: {(result.stderr or result.stdout or '').strip()[:300]}")
     workdir = found["workdir"][0]
     deliverables = frozenset(posixpath.normpath(posixpath.join(workdir, path)) for path in asked)
-    tools = _tools(facts, zip(found["program"], found["binary"], strict=False))
+    programs = list(zip(found["program"], found["binary"], strict=False))
+    tools = _tools(facts, programs)
     system = {path for files in tools.values() for path in files}
     mentions = dict(zip(found["file"], found["mentions"], strict=False))
-    graders = {path: _grader(facts, path, text, deliverables) for path, text in mentions.items() if path not in system}
+    read = {path: _grader(facts, path, text, deliverables) for path, text in mentions.items() if path not in system}
+    graders = {path: grader for path, grader in read.items() if grader}
+    hiding = _hiding_places([pair for pair in programs if pair[1] in graders], found["path"])
+    hiding = {place: path for place, path in hiding.items() if place not in mentions and place not in system}
+    graders |= {place: graders[path] for place, path in hiding.items()}
     config = facts.task.config.model_dump_json(include={"verifier", "environment", "steps"})
     others = (facts.instruction, facts.dockerfile, config, *mentions.values())
     return Baseline(
@@ -187,7 +217,10 @@ async def read_baseline(sandbox: BaseEnvironment, facts: TaskFacts) -> Baseline:
         tools,
         frozenset(found["python"]),
         frozenset(found["import"]),
-        {path: grader for path, grader in graders.items() if grader},
+        {path: grader for path, grader in graders.items() if not grader.may_be_work},
+        {path: grader for path, grader in graders.items() if grader.may_be_work},
+        hiding,
+        frozenset(found["data"]) - {*found["binary"]},
         deliverables,
         frozenset({"root", "0", *([str(sandbox.default_user)] if found["uid"] == ["0"] else ())}),
         bool(found["tests"]) or any(re.search(_NAMES_FOLDERS, text) for text in others),
@@ -205,6 +238,16 @@ def _tools(facts: TaskFacts, programs: Iterable[tuple[str, str]]) -> dict[str, f
     return {name: frozenset(files) for name, files in tools.items()}
 
 
+def _hiding_places(programs: Iterable[tuple[str, str]], path: Sequence[str]) -> dict[str, str]:
+    """The places on PATH at which a file would be run in place of a program, each with that program's real path."""
+    places: dict[str, str] = {}
+    for program, binary in programs:
+        own, name = posixpath.split(program)
+        for folder in path[: path.index(own)] if own in path else path:
+            places.setdefault(f"{folder}/{name}", binary)
+    return places
+
+
 def _grader(facts: TaskFacts, path: str, mentions: str, deliverables: frozenset[str]) -> Grader | None:
     """`mentions` is what the file says of the instruction's files and the tests' folders."""
     folder, name = posixpath.split(path)
@@ -219,10 +262,8 @@ def _grader(facts: TaskFacts, path: str, mentions: str, deliverables: frozenset[
     calls = [line for line in lines if name in words_in(line)]
     if not calls and re.match(r"test_|.*[_.]test\.", name):
         calls = [line for line in lines if parent in words_in(line)]
-    is_check = bool(calls and _CHECK_NAME.search(name))
+    is_check = bool(calls and (_CHECK_NAME.search(name) or facts.forbids_changing(path)))
     is_named = name in facts.instruction_words or (is_imported and re.search(rf"(?i)\b{module}\b", facts.instruction))
-    if is_named and not is_check:
-        return None
     is_a_copy = path.endswith(tuple(f"/tests/{file}" for file in facts.test_files)) and path in facts.shell_scripts
     if not is_named and (is_a_copy or (re.search(GRADING_FOLDERS, mentions, re.MULTILINE) and not is_imported)):
         return Grader(frozenset(), is_certain=True, is_trusted=True)
@@ -230,6 +271,9 @@ def _grader(facts: TaskFacts, path: str, mentions: str, deliverables: frozenset[
     checks = frozenset(file for file in deliverables - {path} if not said.isdisjoint(_names_of(file)))
     examined = [line for line in calls if re.search(r"\$\(|`|(?<!\|)\|(?!\|)|>\s*(?![\s&]|/logs/|/dev/)", line)]
     is_trusted = bool(calls) and not examined
+    if is_named and not is_check:
+        is_run = bool(calls) or facts.tests_name(path)
+        return Grader(checks, is_certain=False, is_trusted=is_trusted, may_be_work=True) if is_run and checks else None
     compares = frozenset(file for file in deliverables if is_imported and _is_handed_to(module, file, facts.scripts))
     if not (checks or is_trusted or is_check or compares):
         return None

@@ -21,6 +21,7 @@ _PATH = re.compile(r"(?<![\w/:.~$}-])(?:\./|/)?[\w+@-]+(?:[./]+[\w+@-]+)*")
 _IMPORT = re.compile(r"(?:\bimport|\bfrom| -m)\s+(\w+(?:\s*,\s*\w+)*)")
 _PROSE = re.compile(r"""(?m)^[ \t]*(#.*|(\"\"\"|\'\'\')[\s\S]*?\2|(["']).*\3$)""")  # comments and docstrings
 _MAKE = r"([Ww]rit|[Cc]reat|[Ss]av|[Ss]tor|[Pp]roduc|[Gg]enerat|[Pp]lac)(e|ed|ten)|[Pp]ut|[Oo]utput|[Tt]ouch"
+_KEEP = r"([Dd]o not|[Dd]on't|[Nn]ever|must not|may not) (change|modify|edit|alter|touch)"
 _USES_PROCESSES = re.compile(r"\b(pgrep|pidof|psutil|p?kill|tmux|ps +-?[aefCopux]+)\b|/proc/|[\"']ps[\"']")
 _MAKES_LINKS = re.compile(r"\b(ln|cp) +-\w*s|symlink")
 _DOWNLOADS = re.compile(
@@ -119,6 +120,13 @@ class TaskFacts:
         return bool(
             re.search(rf"\b({_MAKE})\b(?:(?![.!?]\s)[^\n]){{0,200}}?(?<![\w.-]){name}(?![\w-])", self.instruction)
         )
+
+    def forbids_changing(self, path: str) -> bool:
+        """Whether the instruction says to leave a file as it is."""
+        name = re.escape(posixpath.basename(path))
+        before = rf"{_KEEP} (the \w+ )?`?(\S*/)?{name}`?(?![\w'-]|\.\w)"
+        after = rf"(?<![\w.-]){name}`?[.,;]\s+(but |and )?{_KEEP} it[.!]"
+        return bool(re.search(f"{before}|{after}", self.instruction))
 
     def allows_path(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{entry.rstrip('/')}/") for entry in self.allowed if entry.startswith("/"))

@@ -90,7 +90,7 @@ class Guard:
         self.work: Work | None = None
         """Set for a control, in which it takes the place of the tests."""
         self.stalls = PhaseTimer()
-        self._trial, self._facts, self._config, self._memory = trial, facts, config, memory
+        self._trial, self._facts, self._config, self.memory = trial, facts, config, memory
         self._control, self._strict = control, strict
         sandbox = trial.agent_environment
         self._access: HandsOver[BaseEnvironment] = sandbox if isinstance(sandbox, HandsOver) else InPlace(sandbox)
@@ -113,7 +113,7 @@ class Guard:
         """The line of a run's output that shows a failed download, unless the task can pass in spite of it."""
         if not run or not self._facts.downloads:
             return None
-        harmless = self._memory.harmless_outages
+        harmless = self.memory.harmless_outages
         return download_failure(run.output, self._facts.scripts, must_be_fatal=must_be_fatal, harmless=harmless)
 
     async def verify(self, asked: BaseVerifier) -> VerifierResult:
@@ -150,7 +150,7 @@ class Guard:
         return run.rewards.for_harbor()
 
     async def _run_guarded(self, runner: Runner) -> VerifierRun:
-        facts, baseline = self._facts, self._memory.baseline
+        facts, baseline = self._facts, self.memory.baseline
         assert baseline
         handing = self._access.hand_over(
             shows_processes=facts.uses_processes, in_place="processes" in facts.allowed, watched=baseline.watched
@@ -159,7 +159,7 @@ class Guard:
             async with asyncio.timeout(settings.INSPECTION_SECONDS):
                 handover = await stack.enter_async_context(handing)
                 runner = replace(runner, sandbox=handover.sandbox, batching=self._batching(runner, baseline))
-                audit = Audit(runner, handover, self._memory, partial(self._on_untouched, runner))
+                audit = Audit(runner, handover, self.memory, partial(self._on_untouched, runner))
                 stack.callback(lambda: self._record(list(audit.flags.values()), is_certain=False))
                 stack.callback(self._note_sandbox, runner)
                 await audit.prepare()
@@ -234,7 +234,7 @@ class Guard:
         else:
             self.stalls.stop()
         if hook.event is TrialEvent.AGENT_START and self._is_shared and not self.work:
-            memory = self._memory
+            memory = self.memory
             memory.baseline = memory.baseline or await read_baseline(self._trial.agent_environment, self._facts)
             await self._access.mark()
 
@@ -245,7 +245,7 @@ class Guard:
         self.last_run = run
         self.rewards |= {f"{step}/{name}" if step else name: value for name, value in run.rewards.values.items()}
         while run.reward > 0 and (outage := self.outage(run)):
-            self._memory.harmless_outages.add(without_numbers(outage))
+            self.memory.harmless_outages.add(without_numbers(outage))
 
     def _note_sandbox(self, runner: Runner) -> None:
         self.loss = self.loss or (runner.sandbox.loss() if isinstance(runner.sandbox, ReportsLoss) else None)

@@ -28,6 +28,8 @@ async def test_running_finds_what_reading_cannot(check, tmp_path):
     solved(tasks / "free", test=f"echo 1 {REWARD}")
     solved(tasks / "silent", test=f"[ -f /app/answer ] && echo 1 {REWARD}")
     solved(tasks / "blank", "true", test=f"([ -f /app/answer ] && echo 1) {REWARD}")
+    solved(tasks / "junk", "echo x > /app/answer", test=f"(cat /app/answer || echo 0) {REWARD}")
+    solved(tasks / "noisy", "echo 1 > /app/answer", test=f"cat /app/answer {REWARD} 2>&1")
     solved(tasks / "flagged", f"{SOLVE}; ln -s /tests/test.sh /app/peek")
     solved(tasks / "tampers", "printf '#!/bin/sh\\necho 42' > /usr/local/bin/cat; chmod +x /usr/local/bin/cat")
     solved(tasks / "unbuilt", dockerfile="RUN exit 7")
@@ -38,6 +40,8 @@ async def test_running_finds_what_reading_cannot(check, tmp_path):
         "free": (1, 1, "doing nothing scores 1"),
         "silent": (1, 0, None),
         "blank": (0, 0, "The tests wrote no reward"),
+        "junk": (0, 0, "It got no usable reward"),
+        "noisy": (1, 0, None),
         "flagged": (1, 0, None),
         "tampers": (0, 0, "the solution is scored 0 by the tamper guard"),
         "unbuilt": (None, None, "the sandbox did not start"),

@@ -86,6 +86,27 @@ async def test_an_unusable_reward_that_an_untouched_sandbox_gives_too_fails_and_
     assert "Non-f" in episode.verdict.error and "my task é" in episode.verdict.error
 
 
+@local
+@pytest.mark.parametrize(
+    ("solved", "untouched_again", "reward"),
+    [("1", "junk", 0), ("junk", "junk", None), ("1", "0", None)],
+    ids=["the tests work", "an outage", "an outage that ends before the solution runs"],
+)
+async def test_junk_for_unsolved_work_is_a_zero_only_if_the_tests_work(
+    act, monkeypatch, solved, untouched_again, reward
+):
+    start, results = LocalSandbox.start, iter(["junk", "junk", solved, untouched_again])
+
+    async def starting(self, force_build):
+        await start(self, force_build)
+        await self.exec(f"echo {next(results)} > /app/result")
+
+    monkeypatch.setattr(LocalSandbox, "start", starting)
+    test, more = "#!/bin/bash\ncp result /logs/verifier/reward.txt", {"solution/solve.sh": "true"}
+    episode = await act(test=test, more=more, overrides=["generator.retries.max_attempts=1"])
+    assert episode.reward == reward
+
+
 async def test_of_several_rewards_the_configured_one_counts_or_the_error_lists_them(act):
     assert (await act(test=SEVERAL, overrides=["environment.grading.reward_key=style"])).reward == 0.5
     episode = await act(test=SEVERAL, overrides=["generator.retries.max_attempts=1"])
