@@ -118,8 +118,8 @@ def vllm_server(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def no_look_ups_of_registries(monkeypatch):
-    """A sandbox with the default network would ask the machine's name server about each, and about its mirrors."""
+def no_look_ups_of_mirrors(monkeypatch):
+    """A sandbox with the default network would ask the machine's name server about each."""
     from tests.support.isolated import IS_ISOLATED
 
     if not IS_ISOLATED:

@@ -11,7 +11,7 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network, collapse_addresses
@@ -20,13 +20,6 @@ from urllib.parse import urlsplit
 
 LINK_LOCAL = IPv4Network("169.254.0.0/16")  # where clouds hand out a machine's credentials
 _PRIVATE = ("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3")
-REGISTRIES: Sequence[str] = (
-    *("pypi.org", "files.pythonhosted.org", "conda.anaconda.org", "repo.anaconda.com", "huggingface.co"),
-    *("deb.debian.org", "security.debian.org", "archive.ubuntu.com", "security.ubuntu.com", "ports.ubuntu.com"),
-    *("dl-cdn.alpinelinux.org", "registry.npmjs.org", "registry.yarnpkg.com", "proxy.golang.org", "sum.golang.org"),
-    *("index.crates.io", "static.crates.io", "repo.maven.apache.org", "repo1.maven.org", "rubygems.org", "github.com"),
-)
-"""A site's name server may point these to its own cache."""
 _PACKAGE_SETTINGS = (
     *("etc/pip.conf", "etc/uv/uv.toml", "etc/npmrc", "etc/apt/sources.list", "etc/apt/sources.list.d/*"),
     *("etc/apt/apt.conf", "etc/apt/apt.conf.d/*"),
@@ -90,11 +83,11 @@ def host_interfaces() -> list[IPv4Interface]:
 
 
 def _package_services() -> set[Service]:
-    """The usual registries, and the mirrors and proxies in this machine's own settings."""
+    """The mirrors and proxies in this machine's own settings."""
     variables = {name: os.environ[name] for name in os.environ if _PACKAGE_VARIABLE.fullmatch(name)}
     docker = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
     in_files = _services_in_files(Path.home(), docker, time.monotonic() // _LOOKUP_SECONDS)
-    return {(host, port) for host in REGISTRIES for port in (80, 443)} | _services_in(variables) | in_files
+    return _services_in(variables) | in_files
 
 
 @lru_cache(maxsize=1)

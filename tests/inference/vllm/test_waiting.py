@@ -30,7 +30,7 @@ def wall(monkeypatch):
     """A clock that only sampling moves: by each of `stretches`, which are (seconds, tokens)."""
     wall = SimpleNamespace(now=0.0, monotonic=lambda: wall.now, stretches=[], sampled=[], may_move=lambda: True)
 
-    async def sample(server, request, salt, *, seeded, on_tokens):
+    async def sample(server, request, salt, *, seeded, listed, on_tokens):
         await eventually(wall.may_move)
         wall.sampled.append(request.episode_id)
         for seconds, tokens in wall.stretches:

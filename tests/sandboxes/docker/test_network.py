@@ -28,7 +28,7 @@ package_services = firewall._package_services  # before the fixture that takes i
 
 
 @pytest.fixture(scope="module", autouse=True)
-def machines(docker_engine):
+def servers(docker_engine):
     enter = ["nsenter", f"--net=/proc/{docker_engine.process.pid}/ns/net"]
     for address in (INTERNET, *LAN):
         subprocess.run([*enter, IP, "address", "replace", address, "dev", "lo"], check=True)

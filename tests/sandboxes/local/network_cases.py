@@ -10,7 +10,6 @@ import pytest
 from harbor.models.task.config import NetworkPolicy
 
 from skyrl_agent.errors import UserError
-from skyrl_agent.sandboxes import firewall
 from tests.support.isolated import IP, IS_ISOLATED, SERVER, network_here
 
 assert IS_ISOLATED
@@ -105,7 +104,7 @@ async def test_a_configured_mirror_or_url_opens_only_its_own_port_on_the_lan(san
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("https_proxy", f"{LAN[2]}:8000")
     monkeypatch.setenv("RAY_DASHBOARD_URL", f"http://{LAN[3]}:8000")
-    monkeypatch.setattr(firewall, "REGISTRIES", ["mirror.test"])
+    monkeypatch.setenv("PIP_INDEX_URL", "http://mirror.test/simple")
     sandbox = await sandboxes.start(episode_network="internet")
     assert (await sandbox.exec("ip rule del priority 30")).return_code not in (0, 127)
     for mode in ("no-network", "public"):
