@@ -36,7 +36,7 @@ async def test_the_engine_and_the_trainer_agree_at_temperature_0_7_also_after_an
 @pytest.mark.parametrize(
     ("name", "option"),
     [
-        ("terminus-2", "parser_name: json"),
+        pytest.param("terminus-2", "parser_name: json", marks=pytest.mark.long),
         pytest.param("terminus-2", "parser_name: xml", marks=pytest.mark.long),
         pytest.param("mini-swe-agent", "mode: text", marks=pytest.mark.long),
         ("mini-swe-agent", "mode: tool_calls"),
