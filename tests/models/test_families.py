@@ -313,7 +313,7 @@ async def test_a_late_system_message_is_in_the_prompt_and_in_the_exports(name, p
 
 @pytest.mark.parametrize(("name", "warnings"), [("Gemma 3", 1), ("Qwen2.5", 0)])
 def test_a_system_message_that_becomes_a_user_message_is_warned_of_once(name, warnings, caplog):
-    template = FAMILIES[name].template()
+    template = ChatTemplate(FAMILIES[name].tokenizer, FAMILIES[name].template().stop_ids)  # one that has not warned
     for _ in range(2):
         template.prompt([*START, {"role": "assistant", "content": "Hi."}, {"role": "system", "content": "Stop."}], [])
     assert caplog.text.count("no place for a late system message") == warnings

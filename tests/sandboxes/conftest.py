@@ -12,7 +12,7 @@ from harbor.models.task.config import EnvironmentConfig
 from harbor.models.trial.paths import TrialPaths
 
 from skyrl_agent.integrations.harbor.sandboxes.local.environment import LocalSandbox
-from tests.conftest import no_look_ups_of_registries  # noqa: F401 - for the runs that read no conftest above this one
+from tests.conftest import no_look_ups_of_mirrors  # noqa: F401 - for the runs that read no conftest above this one
 
 # Importing Terminus imports litellm, which would otherwise fetch its price list.
 os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", HARBOR_TELEMETRY="0")
