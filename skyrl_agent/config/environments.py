@@ -62,10 +62,14 @@ def peak_concurrency(config: Config, held_out: int) -> int:
     return min(wanted, max_concurrency(config) or wanted)
 
 
+def host_memory() -> int:
+    """Return this machine's memory in bytes."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _machine_capacity() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(cores * _EPISODES_PER_CORE, memory // _BYTES_PER_EPISODE))
+    return max(1, min(cores * _EPISODES_PER_CORE, host_memory() // _BYTES_PER_EPISODE))
 
 
 def is_text_environment(factory: Any) -> bool:

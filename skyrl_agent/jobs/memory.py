@@ -3,7 +3,6 @@
 The sizes of weights, gradients and optimizer state are exact. Activations follow one measurement, of an 8B model.
 """
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from itertools import product
@@ -12,9 +11,10 @@ from typing import Any
 import torch
 
 from skyrl_agent.config import Config
+from skyrl_agent.config.environments import host_memory
 from skyrl_agent.errors import UserError
 from skyrl_agent.models.architectures import head_width
-from skyrl_agent.models.loading import load_skeleton
+from skyrl_agent.models.loading import load_skeleton, lora_parameters
 
 _MAX_NODES = 64
 _SHORTEST_CONTEXT = 1024
@@ -87,7 +87,7 @@ class _ModelSize:
 def this_node() -> NodeSize:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     gpu_memory = min((torch.cuda.get_device_properties(index).total_memory for index in range(gpus)), default=0)
-    return NodeSize(gpus, gpu_memory, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return NodeSize(gpus, gpu_memory, host_memory())
 
 
 def check_memory(config: Config, node: NodeSize) -> str:
@@ -243,7 +243,7 @@ class MemoryEstimator:
 def _model_size(path: str, section: str, lora_rank: int = 0) -> _ModelSize:
     model = load_skeleton(path, f"trainer.{section}.model.path")
     total, text = model.num_parameters(), model.config.get_text_config()
-    adapters = lora_rank * sum(sum(m.weight.shape) for m in model.modules() if isinstance(m, torch.nn.Linear))
+    adapters = lora_parameters(model, lora_rank)
     outer = text.vocab_size * text.hidden_size * (1 if model.config.tie_word_embeddings else 2)
     unsharded = outer + (total - outer) // text.num_hidden_layers
     return _ModelSize(total, adapters or total, unsharded, model.dtype.itemsize, text)

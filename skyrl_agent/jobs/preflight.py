@@ -252,15 +252,13 @@ def check_disk_space(
 
 def _sizes(settings: TrainerConfig) -> tuple[int, int]:
     """The bytes of a checkpoint and of an export. For LoRA, as if every linear layer had an adapter."""
-    import torch
-
-    from skyrl_agent.models.loading import load_skeleton
+    from skyrl_agent.models.loading import load_skeleton, lora_parameters
 
     model, lora = load_skeleton(settings.policy.model.path), settings.policy.model.lora
     trained = model.num_parameters()
     export = trained * (4 if settings.export_dtype == "float32" else model.dtype.itemsize)
     if lora.rank:
-        trained = lora.rank * sum(sum(m.weight.shape) for m in model.modules() if isinstance(m, torch.nn.Linear))
+        trained = lora_parameters(model, lora.rank)
         export = 4 * trained + (0 if lora.exports_adapter else export)
     if critic := settings.critic.model.path:
         trained += load_skeleton(critic, "trainer.critic.model.path").num_parameters()

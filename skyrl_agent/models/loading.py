@@ -61,6 +61,11 @@ def load_skeleton(path: str, key: str = _POLICY) -> PreTrainedModel:
     return model
 
 
+def lora_parameters(model: PreTrainedModel, rank: int) -> int:
+    """Count the parameters of LoRA adapters on every linear layer of `model`."""
+    return rank * sum(sum(m.weight.shape) for m in model.modules() if isinstance(m, torch.nn.Linear))
+
+
 def load_config(path: str, key: str = _POLICY) -> Any:
     with _explained(path, key):
         config = AutoConfig.from_pretrained(_expanded(path))
